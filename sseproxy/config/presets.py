@@ -1,0 +1,35 @@
+"""Applies the built-in provider defaults of presets.toml."""
+
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from sseproxy.errors import ConfigError
+
+
+@cache
+def presets() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))
+
+
+def with_preset(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
+    """A provider's table over the defaults of the preset that it names, is named after, or points at."""
+    chosen = table.get("preset") or _implied(name, table)
+    if chosen is None:
+        return dict(table)
+    if not isinstance(chosen, str) or chosen not in presets():
+        raise ConfigError(f"providers.{name}.preset: {chosen!r} is unknown; use one of {', '.join(presets())}")
+    defaults = dict(presets()[chosen])
+    usual_key = defaults.pop("usual_key", None)
+    if usual_key and not table.keys() & {"api_key_env", "google_auth", "headers_env", "base_url"}:
+        raise ConfigError(f'providers.{name}.api_key_env: missing; add api_key_env = "{usual_key}"')
+    return {**defaults, **table, "preset": chosen}
+
+
+def _implied(name: str, table: Mapping[str, Any]) -> str | None:
+    if not {"format", "base_url"} <= table.keys():
+        return name if name in presets() else None
+    address = (table["format"], str(table["base_url"]).rstrip("/"))
+    return next((key for key, each in presets().items() if (each["format"], each.get("base_url")) == address), None)

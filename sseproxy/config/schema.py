@@ -1,0 +1,78 @@
+"""The tables of a configuration file, with their types and defaults."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sseproxy.quirks import Count, Quirks
+
+Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+Dollars = Annotated[float, Meta(ge=0, le=1e12)]
+
+MIB = 1 << 20
+DEFAULT_LEDGER = "sseproxy.db"
+
+
+class Table(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Server(Table, kw_only=True, frozen=True):
+    host: str = "127.0.0.1"
+    no_auth: bool = False
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8787
+    workers: Count = 1
+    max_streams: Count = 512
+    keepalive: Seconds = 15
+    connect_timeout: Seconds = 10
+    first_output_timeout: Seconds = 300
+    idle_timeout: Seconds = 300
+    send_timeout: Seconds = 60
+    drain_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 25
+    max_request_bytes: Count = 64 * MIB
+    max_event_bytes: Count = 32 * MIB
+    max_folded_bytes: Count = 128 * MIB
+    local_replies: bool = False
+    cors_origins: tuple[str, ...] = ()
+    ca_file: str | None = None
+    ledger: str | bool | None = None  # unset: DEFAULT_LEDGER when standalone, none when embedded
+    ledger_password_env: str | None = None
+    retention_days: Count | None = None
+    captures: str | None = None  # a folder
+    max_capture_bytes: Count = 4 * MIB
+
+
+class Provider(Quirks, kw_only=True, frozen=True):
+    format: str
+    base_url: str
+    preset: str | None = None
+    api_key_env: str | tuple[str, ...] = ()
+    key_header: str | None = None
+    google_auth: bool = False
+    force_stream: bool = False
+    headers: dict[str, str] = {}
+    headers_env: dict[str, str] = {}
+    models: tuple[str, ...] = ()  # only for the model list
+    pricing: str | None = None  # the vendor whose list prices apply
+
+    @property
+    def key_names(self) -> tuple[str, ...]:
+        return (self.api_key_env,) if isinstance(self.api_key_env, str) else self.api_key_env
+
+
+class ClientKey(Table, kw_only=True, frozen=True):
+    key_env: str
+    models: tuple[str, ...] | None = None
+    requests_per_minute: Count | None = None
+    tokens_per_day: Count | None = None
+    usd_per_month: Dollars | None = None
+    admin: bool = False
+
+
+class Price(Table, kw_only=True, frozen=True):
+    """US dollars per million tokens. The cache prices default to `input`."""
+
+    input: Dollars
+    output: Dollars
+    cached: Dollars | None = None
+    cache_write: Dollars | None = None

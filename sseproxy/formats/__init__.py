@@ -1,0 +1,1 @@
+FORMATS = dict.fromkeys(["openai","responses","anthropic","gemini","vertex","cloudcode"])
