@@ -1,0 +1,100 @@
+"""What a gateway calls: before a request, after it, and when an operator looks."""
+
+import logging
+import os
+import threading
+import weakref
+
+from sseproxy.config import Config
+from sseproxy.cooldowns import Cooldowns
+from sseproxy.errors import ConfigError
+from sseproxy.ops import page
+from sseproxy.ops.ledger import LedgerError, WrongLedger, ledger_at, locate
+from sseproxy.ops.limits import enforce, has_budget
+from sseproxy.ops.recorder import Recorder
+from sseproxy.ops.workers import shared_folder
+from sseproxy.record import Record
+
+log = logging.getLogger("sseproxy")
+
+
+class Operations:
+    """Nothing starts or opens until it is needed, and a forked process starts its own."""
+
+    PAGE_POLICY = page.POLICY
+
+    def __init__(self, config: Config, cooldowns: Cooldowns, *, standalone: bool) -> None:
+        self._config = config
+        self._cooldowns = cooldowns
+        self._standalone = standalone
+        self._location = locate(config.server, config.folder, config.secrets, standalone=standalone)
+        self._recorders: dict[int, Recorder] = {}  # by process id
+        self._starting = threading.Lock()
+
+    def check(self) -> None:
+        """Refuse a ledger that can never be used. One that is only locked or unreachable may come back."""
+        ledger = ledger_at(self._location)
+        try:
+            ledger.append([])
+        except WrongLedger as error:
+            raise ConfigError(f"server.ledger: {error}") from None
+        except LedgerError:
+            pass  # each worker reports it
+        finally:
+            ledger.close()
+
+    def start(self) -> None:
+        self._recorder()
+
+    def admit(self, key: str) -> None:
+        """Raises a 429 if the named key has reached one of its limits."""
+        limits = self._config.keys.get(key)
+        if limits and (limits.requests_per_minute or has_budget(limits)):
+            recorder = self._recorder()
+            if has_budget(limits):
+                recorder.settle()  # so that a request which has just ended counts
+            enforce(key, limits, recorder.journal)
+
+    def opened(self) -> None:
+        self._recorder().metrics.add_streams(1)
+
+    def closed(self) -> None:
+        self._recorder().metrics.add_streams(-1)
+
+    def record(self, record: Record) -> None:
+        try:
+            self._recorder().add(record)
+        except Exception:
+            log.exception("Request %s could not be recorded", record.id)
+
+    def page(self, base_url: str) -> str:
+        recorder = self._recorder()
+        recorder.flush()
+        streams = recorder.metrics.open_streams()
+        return page.render(self._config, recorder.journal, self._cooldowns.cooling(), streams, base_url)
+
+    def metrics(self) -> tuple[bytes, str]:
+        recorder = self._recorder()
+        recorder.settle()
+        return recorder.metrics.exposition()
+
+    def reload(self, config: Config) -> None:
+        if config.server.ledger != self._config.server.ledger:
+            log.warning("server.ledger has changed; that takes effect at the next start")
+        self._config = config
+        if recorder := self._recorders.get(os.getpid()):
+            recorder.configure(config)
+
+    def close(self) -> None:
+        if recorder := self._recorders.get(os.getpid()):
+            recorder.close()
+
+    def _recorder(self) -> Recorder:
+        pid = os.getpid()
+        if pid not in self._recorders:
+            with self._starting:
+                if pid not in self._recorders:
+                    folder = shared_folder() if self._standalone else None
+                    self._recorders[pid] = Recorder(self._config, self._location, self._cooldowns, folder)
+                    weakref.finalize(self, self._recorders[pid].close)  # also runs at exit
+        return self._recorders[pid]
