@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 from unittest import mock
 
@@ -9,6 +10,11 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.environment import clean_environment  # noqa: E402
 from tests.support.provider import Provider  # noqa: E402
 from tests.support.serve import Served  # noqa: E402
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl+C, and the servers that the tests start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -100,9 +100,7 @@ def stream(format, answer=TEXT, *, usage=True):
 def body(format, answer=TEXT):
     if family(format) == "gemini":
         return encode(_gemini_chunk(format, _gemini_parts(answer, [answer.text]), answer))
-    return encode(
-        {"openai": _chat_body, "responses": _response, "anthropic": _anthropic_body}[format](answer)
-    )
+    return encode({"openai": _chat_body, "responses": _response, "anthropic": _anthropic_body}[format](answer))
 
 
 def error_body(format, status=500, message="Something broke"):
@@ -216,9 +214,7 @@ def _response(answer):
     items = []
     if answer.reasoning:
         summary = [{"type": "summary_text", "text": answer.reasoning}]
-        items.append(
-            {"type": "reasoning", "id": "rs_sample", "summary": summary, "encrypted_content": SIGNATURE}
-        )
+        items.append({"type": "reasoning", "id": "rs_sample", "summary": summary, "encrypted_content": SIGNATURE})
     if answer.text:
         content = [{"type": "output_text", "text": answer.text, "annotations": []}]
         items.append({"type": "message", "id": "msg_sample", "role": "assistant", "content": content})
@@ -275,9 +271,7 @@ def _responses_stream(answer):
     for index, item in enumerate(final["output"]):
         events += [(name, fields | {"output_index": index}) for name, fields in _item_events(item, answer)]
     events.append((final["status"], {"response": final}))
-    frames = [
-        _event(f"response.{name}", sequence_number=n, **fields) for n, (name, fields) in enumerate(events)
-    ]
+    frames = [_event(f"response.{name}", sequence_number=n, **fields) for n, (name, fields) in enumerate(events)]
     opening = 4 if answer.text and not answer.reasoning else 2
     return Stream(frames[:opening], frames[opening:-1], frames[-1:], [])
 
@@ -288,15 +282,9 @@ _STOP_REASONS = {"end": "end_turn", "calls": "tool_use", "length": "max_tokens",
 
 
 def _anthropic_body(answer):
-    blocks = (
-        [{"type": "thinking", "thinking": answer.reasoning, "signature": SIGNATURE}]
-        if answer.reasoning
-        else []
-    )
+    blocks = [{"type": "thinking", "thinking": answer.reasoning, "signature": SIGNATURE}] if answer.reasoning else []
     blocks += [{"type": "text", "text": answer.text}] if answer.text else []
-    blocks += [
-        {"type": "tool_use", "id": id, "name": name, "input": input} for id, name, input in answer.calls
-    ]
+    blocks += [{"type": "tool_use", "id": id, "name": name, "input": input} for id, name, input in answer.calls]
     return {
         "id": "msg_sample",
         "type": "message",

@@ -17,9 +17,7 @@ _KEPT_PREFIXES = ("SSEPROXY_TEST_", "PYTEST_", "COVERAGE_", "HYPOTHESIS_", "PLAY
 
 
 def clean_environment(home, **extra):
-    kept = {
-        name: value for name, value in os.environ.items() if name in _KEPT or name.startswith(_KEPT_PREFIXES)
-    }
+    kept = {name: value for name, value in os.environ.items() if name in _KEPT or name.startswith(_KEPT_PREFIXES)}
     # NO_PROXY also turns off the proxy that macOS and Windows keep outside the environment.
     own = {"HOME": str(home), "USERPROFILE": str(home), "PYTHONPATH": str(ROOT), "NO_PROXY": "127.0.0.1"}
     return kept | own | extra

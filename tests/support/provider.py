@@ -54,9 +54,7 @@ HANG, DROP, RESET = float("inf"), "drop", "reset"
 class Reply:
     """`before` is a step taken before the status line. Without `chunked`, closing ends the body."""
 
-    def __init__(
-        self, *steps, status=200, content_type=SSE, headers=None, before=0, chunked=True, gzip=False
-    ):
+    def __init__(self, *steps, status=200, content_type=SSE, headers=None, before=0, chunked=True, gzip=False):
         self.steps, self.status, self.before, self.chunked, self.gzip = steps, status, before, chunked, gzip
         self.headers = {"content-type": content_type, **(headers or {})}
 
@@ -152,9 +150,7 @@ class Provider(socketserver.ThreadingTCPServer):
         """Closes every open connection, as a provider does with idle ones."""
         for connection in self.connections.copy():
             with suppress(OSError):
-                socket.socket.shutdown(
-                    connection, socket.SHUT_RDWR
-                )  # below TLS, which its own thread is using
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)  # below TLS, which its own thread is using
 
     def reply_to(self, call):
         with self._lock:
@@ -211,9 +207,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_head(self, reply):
         self.send_response(reply.status)
         framing = {"transfer-encoding": "chunked"} if reply.chunked else {"connection": "close"}
-        for name, value in (
-            reply.headers | framing | ({"content-encoding": "gzip"} if reply.gzip else {})
-        ).items():
+        for name, value in (reply.headers | framing | ({"content-encoding": "gzip"} if reply.gzip else {})).items():
             self.send_header(name, value)
         self.end_headers()
 

@@ -121,9 +121,7 @@ def _chat(message, finish_reason, usage, error=None):
         for call in message.get("tool_calls") or []
     ]
     usage = usage and _openai_usage(usage, "prompt_tokens", "completion_tokens")
-    return Result(
-        message.get("content") or "", message.get("reasoning_content") or "", calls, stop, usage, error
-    )
+    return Result(message.get("content") or "", message.get("reasoning_content") or "", calls, stop, usage, error)
 
 
 def _openai_usage(usage, input, output):
@@ -156,9 +154,7 @@ def _add_chat_delta(message, delta):
     calls = message["tool_calls"]
     for piece in delta.get("tool_calls") or []:
         if piece["index"] == len(calls):
-            calls.append(
-                {"id": piece["id"], "function": {"name": piece["function"]["name"], "arguments": ""}}
-            )
+            calls.append({"id": piece["id"], "function": {"name": piece["function"]["name"], "arguments": ""}})
         else:
             assert not piece["function"].get("name"), "a call's name is sent twice"
         calls[piece["index"]]["function"]["arguments"] += piece["function"].get("arguments", "")
@@ -198,9 +194,7 @@ def _responses_stream(values):
     assert not [value for value in before if value["type"] in (*_RESPONSE_ENDINGS, "error")], "two endings"
     numbers = [value["sequence_number"] for value in values if "sequence_number" in value]
     assert numbers == sorted(set(numbers)), "sequence numbers must rise"
-    assert of("created") == values[:1] or (not before and of("failed")), (
-        "one response.created must come first"
-    )
+    assert of("created") == values[:1] or (not before and of("failed")), "one response.created must come first"
     open_items = set()
     for value in before:
         if value["type"] == "response.output_item.added":
@@ -212,9 +206,7 @@ def _responses_stream(values):
     if last["type"] == "response.failed":
         assert last["response"]["status"] == "failed"
         assert last.get("error"), "without a top-level error, OpenAI's SDK does not raise"
-        reasoning = "".join(
-            value["delta"] for value in of("reasoning_summary_text.delta", "reasoning_text.delta")
-        )
+        reasoning = "".join(value["delta"] for value in of("reasoning_summary_text.delta", "reasoning_text.delta"))
         return Result(text, reasoning, error=last["error"]["message"])
     assert not open_items and last["type"] == f"response.{last['response']['status']}"
     assert [value["item"] for value in of("output_item.done")] == last["response"]["output"]
@@ -280,9 +272,7 @@ def _anthropic_stream(values):
             current = None
         elif value["type"] == "message_delta":
             message.update(value["delta"])
-            message["usage"].update(
-                {name: count for name, count in value["usage"].items() if count is not None}
-            )
+            message["usage"].update({name: count for name, count in value["usage"].items() if count is not None})
     assert error or current is None, "a block was never stopped"
     return _message(message, error)
 

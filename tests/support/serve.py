@@ -10,12 +10,13 @@
         gateway.stop()                       # SIGTERM; returns the exit code
 
 Each variable that the tables name in an `api_key_env` or `key_env` is set to `made_up_key(variable)`;
-`env={...}` adds or replaces variables. `arguments=[...]` runs something else after `python -m`, with
-`{port}` filled in. `run_sseproxy("usage", "--json", folder=...)` runs a command to its end.
+`env={...}` adds or replaces variables. `arguments=[...]` runs something else after `python -m`; it must
+print its URL. `run_sseproxy("usage", "--json", folder=...)` runs a command to its end.
 """
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,9 +25,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.support.client import send
-from tests.support.environment import PATIENCE, clean_environment, free_port, made_up_key, wait_for
+from tests.support.environment import PATIENCE, clean_environment, made_up_key, wait_for
 
-SERVE = ("sseproxy", "serve", "--config", "sseproxy.toml", "--port", "{port}")
+SERVE = ("sseproxy", "serve", "--config", "sseproxy.toml", "--port", "0")
 
 
 class Served:
@@ -40,16 +41,10 @@ class Served:
         self.folder.mkdir()
         if self._tables is not None:
             self.configure(self._tables)
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
         keys = {variable: made_up_key(variable) for variable in _key_variables(self._tables or {})}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    *(str(each).replace("{port}", str(self.port)) for each in self._arguments),
-                ],
+                [sys.executable, "-m", *map(str, self._arguments)],
                 cwd=self.folder,
                 env=clean_environment(self.folder, PYTHONUNBUFFERED="1") | keys | self._env,
                 stdin=subprocess.DEVNULL,
@@ -77,9 +72,7 @@ class Served:
 
     def wait_for_log(self, text):
         """Returns the first line that holds `text`."""
-        return wait_for(
-            lambda: [line for line in self.log.splitlines() if text in line], f"{text!r} in the log"
-        )[0]
+        return wait_for(lambda: [line for line in self.log.splitlines() if text in line], f"{text!r} in the log")[0]
 
     def configure(self, tables):
         lines = [f"{name} = {_toml(table)}\n" for name, table in tables.items()]
@@ -94,8 +87,10 @@ class Served:
 
     def _answers(self):
         assert self.process.poll() is None, f"the server stopped:\n{self.log}"
-        with suppress(ConnectionError):
+        if address := re.search(r"(http://127\.0\.0\.1:(\d+))\s", self.log):
+            self.url, self.port = address[1], int(address[2])
             return send(self.url + "/healthz").body is not None
+        return False
 
 
 def run_sseproxy(*arguments, folder, env=None):

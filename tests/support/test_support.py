@@ -20,9 +20,7 @@ def test_every_sample_reads_back(provider, format):
     for answer in (answers.TEXT, answers.CALLS, answers.THOUGHT, answers.TOO_LONG):
         provider.script("m", answering(answer))
         assert_same(ask(provider.url, format).read(), answer)
-        assert_same(
-            ask(provider.url, format, stream=True, stream_options={"include_usage": True}).read(), answer
-        )
+        assert_same(ask(provider.url, format, stream=True, stream_options={"include_usage": True}).read(), answer)
 
 
 @pytest.mark.parametrize("format", FORMATS + VARIANTS)
