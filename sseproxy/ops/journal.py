@@ -7,11 +7,11 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from sseproxy.ops.ledger import MINUTE, Ledger, LedgerError, Location, RedisAddress, ledger_at
 from sseproxy.ops.ledger.rows import Row
-from sseproxy.ops.ledger.totals import Meter, charges, expired
+from sseproxy.ops.ledger.totals import Meter, expired, metered
 
 BATCH = 1000
 MAX_BACKLOG = 50_000  # rows; about 40 MB
@@ -28,7 +28,7 @@ class Journal:
         self.shares_cooldowns = isinstance(location, RedisAddress)
         self.problem: str | None = None  # while set, requests leave the ledger alone and `write` retries it
         self._ledger = ledger_at(location)
-        self._using = threading.RLock()  # the ledger, and what has been read from it
+        self._using = threading.Lock()  # the ledger, and what has been read from it
         self._counting = threading.Lock()  # the backlog; never held while waiting for the ledger
         self._backlog: deque[Row] = deque()
         self._batch: list[Row] = []
@@ -41,16 +41,15 @@ class Journal:
             release = self._using.release
             os.register_at_fork(before=self._before_fork, after_in_parent=release, after_in_child=release)
 
-    def add(self, row: Row) -> None:
+    def add(self, rows: list[Row]) -> None:
         with self._counting:
-            for meter, amount in charges(row):
+            for meter, amount in metered(rows).items():
                 self._unwritten[meter] += amount
-            if len(self._backlog) < MAX_BACKLOG:
-                self._backlog.append(row)
-                return
-            self._dropped += 1
-        if self._dropped % MAX_BACKLOG == 1:
-            log.error("%d rows are waiting for the ledger, so newer ones are dropped", MAX_BACKLOG)
+            kept = rows[: MAX_BACKLOG - len(self._backlog)]
+            self._backlog.extend(kept)
+            if len(kept) < len(rows) and not self._dropped:
+                log.error("%d rows are waiting for the ledger, so newer ones are dropped", MAX_BACKLOG)
+            self._dropped += len(rows) - len(kept)
 
     def write(self) -> None:
         if time.monotonic() < self._retry_at:
@@ -70,7 +69,7 @@ class Journal:
         with self._using:
             if not (self.problem and meter in self._stored):  # it may have failed while this thread waited
                 self._stored.setdefault(meter, 0)
-                with suppress(LedgerError), self.ledger() as ledger:
+                with suppress(LedgerError), self._use() as ledger:
                     self._stored[meter] = ledger.spent(meter)
             return self._stored[meter] + self._unwritten.get(meter, 0)
 
@@ -78,7 +77,7 @@ class Journal:
         """Like `Ledger.admit`. Without the ledger, this process counts its own requests alone."""
         wait = None
         if not self.problem:
-            with suppress(LedgerError), self.ledger() as ledger:
+            with suppress(LedgerError), self._use() as ledger:
                 wait = None if self.problem else ledger.admit(key, per_minute)
         with self._counting:
             now, admitted = time.monotonic(), self._admitted[key]
@@ -92,7 +91,7 @@ class Journal:
 
     def swap_cooldowns(self, ours: dict[str, float]) -> dict[str, float]:
         if not self.problem:
-            with suppress(LedgerError), self.ledger() as ledger:
+            with suppress(LedgerError), self._use() as ledger:
                 return ledger.swap_cooldowns(ours)
         return {}
 
@@ -100,14 +99,15 @@ class Journal:
         if self.problem or time.monotonic() < self._prune_at:
             return
         cutoffs = expired(time.time(), retention_days or (None if self.location else DAYS_IN_MEMORY))
-        with suppress(LedgerError), self.ledger() as ledger:
+        with suppress(LedgerError), self._use() as ledger:
             if ledger.prune(cutoffs):
                 self._prune_at = time.monotonic() + PRUNE_SECONDS
             self._stored = {each: n for each, n in self._stored.items() if each[0] >= cutoffs.meters}
 
     def health(self) -> tuple[bool, int, int]:
         """Whether the ledger is failing, how many rows wait for it, and how many were dropped."""
-        return bool(self.problem), len(self._backlog) + len(self._batch), self._dropped
+        with self._counting:
+            return bool(self.problem), len(self._backlog) + len(self._batch), self._dropped
 
     def close(self) -> None:
         self._retry_at = 0
@@ -117,8 +117,12 @@ class Journal:
         with self._using:
             self._ledger.close()
 
+    def reader(self) -> AbstractContextManager[Ledger]:
+        """A connection of its own, so that a long report holds up no request. Memory has only the one."""
+        return closing(ledger_at(self.location)) if self.location else self._use()
+
     @contextmanager
-    def ledger(self) -> Iterator[Ledger]:
+    def _use(self) -> Iterator[Ledger]:
         with self._using:
             try:
                 yield self._ledger
@@ -132,16 +136,16 @@ class Journal:
                 raise
 
     def _write_batch(self) -> None:
-        with self.ledger() as ledger:
-            if not self._batch:  # a batch that failed is sent again unchanged, as `Ledger.append` asks
-                self._batch = [self._backlog.popleft() for _ in range(min(BATCH, len(self._backlog)))]
+        with self._use() as ledger:
+            with self._counting:
+                if not self._batch:  # a batch that failed is sent again unchanged, as `Ledger.append` asks
+                    self._batch = [self._backlog.popleft() for _ in range(min(BATCH, len(self._backlog)))]
             ledger.append(self._batch)
             with self._counting:
-                for row in self._batch:
-                    for meter, amount in charges(row):
-                        self._unwritten[meter] -= amount
-                        if meter in self._stored:
-                            self._stored[meter] += amount
+                for meter, amount in metered(self._batch).items():
+                    self._unwritten[meter] -= amount
+                    if meter in self._stored:
+                        self._stored[meter] += amount
                 self._batch = []
                 if not (self._backlog or self._dropped):
                     self._unwritten.clear()

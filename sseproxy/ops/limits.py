@@ -19,11 +19,11 @@ def enforce(key: str, limits: ClientKey, journal: Journal) -> None:
     now = time.time()
     # Rounded, because ten dimes in floating point fall short of a dollar.
     if (usd := limits.usd_per_month) is not None and round(journal.spent((month_of(now), key)), 9) >= usd:
-        raise _refusal(key, f"${usd:,.10g} a month", "insufficient_quota", _next_month(now) - now)
+        raise _refusal(key, f"usd_per_month = {usd:.10g}", "insufficient_quota", _next_month(now) - now)
     if (tokens := limits.tokens_per_day) and journal.spent((day_of(now), key)) >= tokens:
-        raise _refusal(key, f"{tokens:,} tokens a day", "insufficient_quota", DAY - now % DAY)
+        raise _refusal(key, f"tokens_per_day = {tokens}", "insufficient_quota", DAY - now % DAY)
     if (rate := limits.requests_per_minute) and (wait := journal.admit(key, rate)):
-        raise _refusal(key, f"{rate:,} requests a minute", "rate_limit_exceeded", wait)
+        raise _refusal(key, f"requests_per_minute = {rate}", "rate_limit_exceeded", wait)
 
 
 def _next_month(now: float) -> float:
@@ -33,5 +33,5 @@ def _next_month(now: float) -> float:
 
 def _refusal(key: str, limit: str, code: str, wait: float) -> ApiError:
     seconds = math.ceil(wait)
-    message = f"The key {key!r} has reached its limit of {limit}. Try again in {timedelta(seconds=seconds)}."
+    message = f"The key {key!r} has reached its limit, {limit}. Try again in {timedelta(seconds=seconds)}."
     return ApiError(429, message, code=code, retry_after=seconds)

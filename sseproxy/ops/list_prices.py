@@ -1,4 +1,4 @@
-"""A script for prices.py: reads [vendor, model, day] triples as JSON, and writes the rates of each."""
+"""A script for prices.py: reads a JSON list of [vendor, model, days since 1970], and writes their rates."""
 
 import json
 import sys
@@ -16,12 +16,12 @@ FIELDS = {
 }
 
 
-def rates(vendor: str, name: str, day: str) -> list[tuple[int, int, dict[str, float]]]:
+def rates(vendor: str, name: str, day: float) -> list[tuple[int, int, dict[str, float]]]:
     try:
         _, model = get_snapshot().find_provider_model(name, None, vendor, None)
     except LookupError:
         return []
-    midnight = datetime.fromisoformat(day).replace(tzinfo=UTC)
+    midnight = datetime.fromtimestamp(day * 86400, UTC)
     found, previous = [], None
     for second in range(0, 86400, 900):  # some vendors are cheaper at night
         prices = model.get_prices(midnight + timedelta(seconds=second))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from sseproxy.ops.ledger.rows import Row
+from sseproxy.ops.ledger.rows import TOKEN_KINDS, Row
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -54,26 +54,10 @@ class Metrics:
         with self._lock:
             self._numbers["open_streams",] += change
 
-    def count(self, row: Row) -> None:
-        numbers, provider = self._numbers, row.provider or ""
+    def count(self, rows: list[Row]) -> None:
         with self._lock:
-            numbers["requests", provider, row.client_format, str(row.status), row.ending] += 1
-            for attempt in row.attempts:
-                numbers["attempts", attempt.provider, attempt.ending] += 1
-            for attempt in row.attempts[:-1]:
-                numbers["fallbacks", attempt.provider] += 1
-            for repair in row.repairs:
-                numbers["repairs", provider, repair] += 1
-            for kind, count in zip(row.TOKEN_KINDS, row.tokens, strict=True):
-                if count:
-                    numbers["tokens", provider, kind] += count
-            if row.usd:
-                numbers["cost_usd", provider] += row.usd
-            if row.unpriced:
-                numbers["unpriced_requests", provider] += 1
-            if (seconds := row.first_output_seconds) is not None:
-                numbers["first_output", provider, str(bisect_left(FIRST_OUTPUT_BOUNDS, seconds))] += 1
-                numbers["first_output_sum", provider] += seconds
+            for row in rows:
+                _count(row, self._numbers)
 
     def publish(self) -> Numbers:
         """This worker's numbers, which the others can read from now on."""
@@ -135,3 +119,24 @@ class Metrics:
                     if alive or each[0] not in GAUGES:
                         numbers[each] += value
         return numbers
+
+
+def _count(row: Row, numbers: Numbers) -> None:
+    provider = row.provider or ""
+    numbers["requests", provider, row.client_format, str(row.status), row.ending] += 1
+    for attempt in row.attempts:
+        numbers["attempts", attempt.provider, attempt.ending] += 1
+    for attempt in row.attempts[:-1]:
+        numbers["fallbacks", attempt.provider] += 1
+    for repair in row.repairs:
+        numbers["repairs", provider, repair] += 1
+    for index, count in enumerate(row.tokens):
+        if count:
+            numbers["tokens", provider, TOKEN_KINDS[index]] += count
+    if row.usd:
+        numbers["cost_usd", provider] += row.usd
+    if row.unpriced:
+        numbers["unpriced_requests", provider] += 1
+    if (seconds := row.first_output_seconds) is not None:
+        numbers["first_output", provider, str(bisect_left(FIRST_OUTPUT_BOUNDS, seconds))] += 1
+        numbers["first_output_sum", provider] += seconds

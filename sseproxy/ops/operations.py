@@ -90,11 +90,12 @@ class Operations:
             recorder.close()
 
     def _recorder(self) -> Recorder:
-        pid = os.getpid()
-        if pid not in self._recorders:
-            with self._starting:
-                if pid not in self._recorders:
-                    folder = shared_folder() if self._standalone else None
-                    self._recorders[pid] = Recorder(self._config, self._location, self._cooldowns, folder)
-                    weakref.finalize(self, self._recorders[pid].close)  # also runs at exit
+        return self._recorders.get(os.getpid()) or self._start(os.getpid())
+
+    def _start(self, pid: int) -> Recorder:
+        with self._starting:
+            if pid not in self._recorders:
+                folder = shared_folder() if self._standalone else None
+                self._recorders[pid] = Recorder(self._config, self._location, self._cooldowns, folder)
+                weakref.finalize(self, self._recorders[pid].close)  # also runs at exit
         return self._recorders[pid]

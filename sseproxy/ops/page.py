@@ -5,6 +5,7 @@ import hashlib
 import json
 import shlex
 import time
+from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,27 +53,26 @@ POLICY = (
 
 
 def render(config: Config, journal: Journal, cooling: dict[str, float], streams: int, base_url: str) -> str:
-    now = time.time()
+    now, problem = time.time(), journal.problem
     try:
-        with journal.ledger() as ledger:
+        with journal.reader() as ledger:
             figures = _figures(config, ledger, now)
-    except LedgerError:
-        figures = {}  # the page shows `journal.problem` in their place
-    return (
-        _templates()
-        .get_template("page.html")
-        .render(
-            **figures,
-            config=config,
-            journal=journal,
-            cooling={name: due - now for name, due in sorted(cooling.items())},
-            streams=streams,
-            base_url=base_url,
-            model=next(
-                (name for name in config.models if "*" not in name), f"{next(iter(config.providers))}/MODEL"
-            ),
-            now=now,
-        )
+    except LedgerError as error:
+        figures, problem = {}, str(error)
+    example = next(
+        (name for name in config.models if "*" not in name), f"{next(iter(config.providers))}/MODEL"
+    )
+    template = _templates().get_template("page.html")
+    return template.render(
+        figures,
+        config=config,
+        problem=problem,
+        in_memory=journal.location is None,
+        cooling={name: due - now for name, due in sorted(cooling.items())},
+        streams=streams,
+        base_url=base_url,
+        model=example,
+        now=now,
     )
 
 
@@ -80,17 +80,13 @@ def _figures(config: Config, ledger: Ledger, now: float) -> dict[str, Any]:
     hours = [hour_of(now - back * HOUR) for back in reversed(range(24))]
     days = [day_of(now - back * DAY) for back in reversed(range(30))]
 
-    def by(label: str, series: Series, periods: list[str]) -> dict[str, Totals]:
-        return {
-            name: sums for (name,), sums in ledger.totals(series, [label], periods[0], periods[-1]).items()
-        }
+    def by(labels: str, series: Series, periods: list[str]) -> dict[str, Totals]:
+        found = ledger.totals(series, labels.split("/"), periods[0], periods[-1])
+        return {"/".join(names): sums for names, sums in found.items()}
 
     hourly = dict.fromkeys(hours, Totals()) | by("period", "hours", hours)
-    models = {
-        "/".join(names): sums
-        for names, sums in ledger.totals("days", ["provider", "model"], days[0], days[-1]).items()
-        if names[0]
-    }
+    models = by("provider/model", "days", days)
+    models.pop("/", None)  # requests that reached no provider
     return {
         "hourly": hourly,
         "daily": dict.fromkeys(days, Totals()) | by("period", "days", days),
@@ -107,7 +103,7 @@ def _figures(config: Config, ledger: Ledger, now: float) -> dict[str, Any]:
 
 
 def _short(number: float) -> str:
-    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if number >= size * 0.9995:
             return f"{number / size:.3g}{letter}"
     return f"{number:.0f}"
@@ -129,6 +125,7 @@ def _templates() -> "Environment":
         commas="{:,.0f}".format,
         duration=lambda seconds: f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s",
         clock=lambda moment: time.strftime("%b %d %H:%M:%S", time.gmtime(moment)),
+        tick=lambda period: f"{period[11:]}:00" if "T" in period else f"{date.fromisoformat(period):%b %d}",
         shell=shlex.quote,
         quoted=json.dumps,
     )

@@ -10,17 +10,16 @@ import msgspec
 
 from sseproxy.config import Config
 from sseproxy.config.schema import Price
-from sseproxy.ops.ledger.rows import MAX_NAME, tokens_of
-from sseproxy.ops.ledger.totals import DAY, day_of
+from sseproxy.ops.ledger.rows import Row
+from sseproxy.ops.ledger.totals import DAY
 from sseproxy.patterns import matches
-from sseproxy.record import Record, Tokens
 
 MAX_CACHED = 10_000  # clients choose model names
 RETRY_SECONDS = 60.0
 
 # The second of the UTC day from which a price applies, and the input tokens above which it does.
 Rate = tuple[int, int, Price]
-Question = tuple[str, str, str]  # provider, model, day
+Question = tuple[str, str, float]  # provider, model, days since 1970
 
 log = logging.getLogger("sseproxy")
 
@@ -36,18 +35,18 @@ class Prices:
         self._wanted: dict[Question, str] = {}  # with the vendor
         self._retry_at = 0.0
 
-    def cost(self, record: Record) -> float | None:
+    def cost(self, row: Row) -> float | None:
         """US dollars, or None if unknown."""
-        if not record.attempts or record.operation == "count":
+        if row.provider is None or row.operation == "count":
             return 0.0
-        if (tokens := tokens_of(record)) is None:
-            refused = record.ending == "failed" and record.first_output_seconds is None
+        if row.input_tokens is None:
+            refused = row.ending == "failed" and row.first_output_seconds is None
             return 0.0 if refused else None
-        last = record.attempts[-1]
-        rates = self._rates_for((last.provider, last.model[:MAX_NAME], day_of(record.started_at)))
-        for start, above, price in reversed(rates):
-            if record.started_at % DAY >= start and tokens.input > above:
-                return _dollars(tokens, price)
+        day, second = divmod(row.started_at, DAY)
+        question = (row.provider, row.provider_model or "", day)
+        for start, above, price in reversed(self._rates_for(question)):
+            if second >= start and row.input_tokens > above:
+                return _dollars(row, price)
         return None
 
     def look_up(self) -> bool:
@@ -91,17 +90,17 @@ class Prices:
         return rates
 
 
-def _dollars(tokens: Tokens, price: Price) -> float:
-    fresh = max(tokens.input - tokens.cached - tokens.cache_write, 0)
+def _dollars(row: Row, price: Price) -> float:
+    prompt, output, cached, written, _ = row.tokens
     return (
-        fresh * price.input
-        + tokens.cached * (price.input if price.cached is None else price.cached)
-        + tokens.cache_write * (price.input if price.cache_write is None else price.cache_write)
-        + tokens.output * price.output
+        max(prompt - cached - written, 0) * price.input
+        + cached * (price.input if price.cached is None else price.cached)
+        + written * (price.input if price.cache_write is None else price.cache_write)
+        + output * price.output
     ) / 1e6
 
 
-def _list_prices(questions: list[tuple[str, str, str]]) -> list[list[Rate]]:
+def _list_prices(questions: list[tuple[str, str, float]]) -> list[list[Rate]]:
     """The price tables take 30 MB, so they are loaded in a process that ends at once."""
     script = Path(__file__).with_name("list_prices.py")
     done = subprocess.run(

@@ -50,15 +50,19 @@ class Recorder:
     def settle(self) -> None:
         """Price and count what is queued. This waits for no file, server or price look-up."""
         with self._settling:
+            rows = []
             for _ in range(len(self._queue)):
                 record = self._queue.popleft()
                 try:
-                    row = row_of(record, self._prices.cost(record))
+                    row = row_of(record)
+                    row.usd = self._prices.cost(row)
+                    rows.append(row)
                 except NotLookedUp:
                     self._queue.append(record)
-                else:
-                    self.metrics.count(row)
-                    self.journal.add(row)
+                except Exception:
+                    log.exception("Request %s could not be recorded", record.id)
+            self.metrics.count(rows)
+            self.journal.add(rows)
 
     def flush(self) -> None:
         with self._flushing:

@@ -23,8 +23,9 @@ from sseproxy.ops.ledger import (
     check_version,
 )
 from sseproxy.ops.ledger.rows import Row
-from sseproxy.ops.ledger.totals import LABELS, Cutoffs, Meter, Series, Totals, metered, tally
+from sseproxy.ops.ledger.totals import LABELS, Cutoffs, Meter, Series, Totals, added, metered, tally
 
+# A period's totals or meters are one hash, whose fields and values are JSON arrays.
 # A batch may have been stored although its reply was lost. Each writer's last digest keeps it from doubling.
 _APPEND = f"""
 local writer, digest, rows, sums = KEYS[1], ARGV[1], cjson.decode(ARGV[2]), cjson.decode(ARGV[3])
@@ -32,11 +33,17 @@ if redis.call('SET', writer, digest, 'EX', 604800, 'GET') == digest then return 
 redis.call('SETNX', 'sseproxy:version', {VERSION})
 for _, row in ipairs(rows) do redis.call('XADD', 'sseproxy:requests', '*', 'row', row) end
 for _, sum in ipairs(sums) do
-    local series, period, field, amount = unpack(sum)
+    local series, period, field, amounts = unpack(sum)
+    local hash = 'sseproxy:' .. series .. ':' .. period
+    local old = cjson.decode(redis.call('HGET', hash, field) or '[]')
+    for i, amount in ipairs(amounts) do amounts[i] = string.format('%.17g', amount + (old[i] or 0)) end
+    redis.call('HSET', hash, field, '[' .. table.concat(amounts, ',') .. ']')
     redis.call('SADD', 'sseproxy:' .. series, period)
-    redis.call('HINCRBYFLOAT', 'sseproxy:' .. series .. ':' .. period, field, amount)
 end
 """
+
+# One text is read many times faster than a reply of thousands of parts.
+_READ_HASH = "return '[' .. table.concat(redis.call('HGETALL', KEYS[1]), ',') .. ']'"
 
 # The list holds the times of a key's latest admissions, newest first, by the server's clock.
 _ADMIT = f"""
@@ -59,11 +66,8 @@ class RedisLedger:
 
     def append(self, rows: Sequence[Row]) -> None:
         encode = msgspec.json.encode
-        sums = [("meters", period, key, str(amount)) for (period, key), amount in metered(rows).items()]
-        for (series, period, *labels), totals in tally(rows).items():
-            for name, amount in totals._asdict().items():
-                if amount:
-                    sums.append((series, period, encode([*labels, name]).decode(), str(amount)))
+        parts = [*tally(rows).items(), *((("meters", *meter), [n]) for meter, n in metered(rows).items())]
+        sums = [(series, period, encode(labels).decode(), n) for (series, period, *labels), n in parts]
         batch = encode([encode(row).decode() for row in rows])
         with self._server() as server:
             server.eval(_APPEND, 1, self._writer, hashlib.sha256(batch).hexdigest(), batch, encode(sums))
@@ -75,21 +79,22 @@ class RedisLedger:
     def spent(self, meter: Meter) -> float:
         period, key = meter
         with self._server() as server:
-            return float(server.hget(f"sseproxy:meters:{period}", key) or 0)
+            found = server.hget(f"sseproxy:meters:{period}", msgspec.json.encode([key]))
+            return float(msgspec.json.decode(found)[0]) if found else 0
 
     def totals(
         self, series: Series, by: Sequence[str], since: str, until: str
     ) -> dict[tuple[str, ...], Totals]:
         positions = [LABELS.index(label) for label in by]
-        sums: defaultdict[tuple[str, ...], dict[str, Any]] = defaultdict(Totals()._asdict)
+        parts = defaultdict(list)
         with self._server() as server:
             for period in server.smembers(f"sseproxy:{series}"):
                 if since <= period <= until:
-                    for field, amount in server.hgetall(f"sseproxy:{series}:{period}").items():
-                        *labels, name = [period, *msgspec.json.decode(field, type=list[str])]
-                        group = sums[tuple(labels[position] for position in positions)]
-                        group[name] += float(amount) if name == "usd" else int(amount)
-        return {group: Totals(**each) for group, each in sums.items()}
+                    found = msgspec.json.decode(server.eval(_READ_HASH, 1, f"sseproxy:{series}:{period}"))
+                    for labels, amounts in zip(found[::2], found[1::2], strict=True):
+                        labels.insert(0, period)
+                        parts[tuple(labels[position] for position in positions)].append(amounts)
+        return {group: added(each) for group, each in parts.items()}
 
     def recent(self, count: int) -> list[Row]:
         with self._server() as server:

@@ -1,21 +1,18 @@
 """One request as the ledger stores it."""
 
-from typing import ClassVar
-
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
 from sseproxy.record import Attempt, Ending, Record, Tokens
 
+TOKEN_KINDS = ("input", "output", "cached", "cache_write", "reasoning")
 MAX_NAME = 200
 MAX_ERROR = 500
 MAX_TOKENS = 10**10  # a provider can report any number, and sums have to fit 64 bits
 
 
-class Row(Struct, kw_only=True, gc=False):
-    """The names are stored, in Redis and as SQLite's columns: changing one makes a new format version."""
-
-    TOKEN_KINDS: ClassVar = Tokens.__struct_fields__
+class Row(Struct, kw_only=True, array_like=True):
+    """Stored as a JSON array in this order, so any change here makes a new format version."""
 
     id: str
     started_at: float
@@ -60,12 +57,12 @@ class Row(Struct, kw_only=True, gc=False):
         return self.usd is None or self.tokens_partial
 
 
-def row_of(record: Record, usd: float | None) -> Row:
+def row_of(record: Record) -> Row:
     attempts = [
         replace(each, model=_text(each.model), error=each.error and _text(each.error, MAX_ERROR))
         for each in record.attempts
     ]
-    tokens = tokens_of(record)
+    tokens = _tokens(record)
     return Row(
         id=record.id,
         started_at=record.started_at,
@@ -90,13 +87,13 @@ def row_of(record: Record, usd: float | None) -> Row:
         cache_write_tokens=tokens.cache_write if tokens else None,
         reasoning_tokens=tokens.reasoning if tokens else None,
         tokens_partial=record.tokens_partial,
-        usd=usd,
+        usd=None,
         first_output_seconds=record.first_output_seconds,
         seconds=record.seconds,
     )
 
 
-def tokens_of(record: Record) -> Tokens | None:
+def _tokens(record: Record) -> Tokens | None:
     """The tokens that were used, within bounds. Counting a prompt's tokens uses none."""
     if record.tokens is None or record.operation == "count":
         return None

@@ -16,10 +16,25 @@ APPLICATION_ID = int.from_bytes(b"ssep")
 PRUNE_ROWS = 5000  # at a time, so that the write lock is never held for long
 ROWS_IN_MEMORY = 1000
 
+
+def _elements(array: str, count: int) -> str:
+    return ", ".join(f"json_extract({array}, '$[{index}]')" for index in range(count))
+
+
+def _insert(table: str, columns: int) -> str:
+    """Takes all rows as one JSON text. `executemany` would queue for the GIL after each, holding the lock."""
+    return (
+        f"INSERT INTO {table} SELECT {_elements('value', columns)} FROM json_each(CAST(? AS TEXT)) WHERE true"
+    )
+
+
+# A row is written as one value, at a third of the cost of a value per column. The view names its parts.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS requests ({", ".join(Row.__struct_fields__)});
-CREATE INDEX IF NOT EXISTS requests_by_time ON requests (started_at);
+CREATE TABLE IF NOT EXISTS entries (started_at, json);
+CREATE INDEX IF NOT EXISTS entries_by_time ON entries (started_at);
+CREATE VIEW IF NOT EXISTS requests ({", ".join(Row.__struct_fields__)})
+    AS SELECT {_elements("json", len(Row.__struct_fields__))} FROM entries;
 CREATE TABLE IF NOT EXISTS totals (
     series, {", ".join(LABELS + Totals._fields)}, PRIMARY KEY (series, {", ".join(LABELS)})) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS meters (period, key, amount, PRIMARY KEY (period, key)) WITHOUT ROWID;
@@ -30,13 +45,7 @@ COMMIT;
 """
 
 
-def _insert(table: str, columns: int) -> str:
-    """Takes all rows as one JSON text. `executemany` would queue for the GIL after each, holding the lock."""
-    values = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(columns))
-    return f"INSERT INTO {table} SELECT {values} FROM json_each(CAST(? AS TEXT)) WHERE true"
-
-
-_ADD_ROWS = _insert("requests", len(Row.__struct_fields__))
+_ADD_ROWS = _insert("entries", 2)
 _ADD_TOTALS = f"""{_insert("totals", 1 + len(LABELS + Totals._fields))}
     ON CONFLICT (series, {", ".join(LABELS)})
     DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in Totals._fields)}"""
@@ -60,7 +69,7 @@ class SqliteLedger:
 
     def append(self, rows: Sequence[Row]) -> None:
         encode = msgspec.json.encode
-        values = encode(list(map(msgspec.structs.astuple, rows)))
+        values = encode([(row.started_at, encode(row).decode()) for row in rows])
         totals = encode([(*bucket, *sums) for bucket, sums in tally(rows).items()])
         meters = encode([(*meter, amount) for meter, amount in metered(rows).items()])
         with self._database() as db, db:
@@ -69,8 +78,8 @@ class SqliteLedger:
             db.execute(_ADD_TOTALS, [totals])
             db.execute(_ADD_METERS, [meters])
             if not self._path:
-                last = "SELECT max(rowid) FROM requests"
-                db.execute(f"DELETE FROM requests WHERE rowid <= ({last}) - {ROWS_IN_MEMORY}")
+                last = "SELECT max(rowid) FROM entries"
+                db.execute(f"DELETE FROM entries WHERE rowid <= ({last}) - {ROWS_IN_MEMORY}")
 
     def admit(self, key: str, per_minute: int) -> float:
         now = time.time()
@@ -98,22 +107,19 @@ class SqliteLedger:
 
     def recent(self, count: int) -> list[Row]:
         with self._database() as db:
-            found = db.execute("SELECT * FROM requests ORDER BY rowid DESC LIMIT ?", [count]).fetchall()
-        rows = [dict(zip(Row.__struct_fields__, each, strict=True)) for each in found]
-        for row in rows:
-            row.update({name: msgspec.json.decode(row[name]) for name in ("attempts", "repairs", "dropped")})
-        return msgspec.convert(rows, list[Row], strict=False)
+            found = db.execute("SELECT json FROM entries ORDER BY rowid DESC LIMIT ?", [count]).fetchall()
+        return [msgspec.json.decode(text, type=Row) for (text,) in found]
 
     def swap_cooldowns(self, ours: Mapping[str, float]) -> dict[str, float]:
         return {}  # no other machine reads this file, and a restart should start afresh
 
     def prune(self, cutoffs: Cutoffs) -> bool:
-        old = f"SELECT rowid FROM requests WHERE started_at < ? LIMIT {PRUNE_ROWS}"
+        old = f"SELECT rowid FROM entries WHERE started_at < ? LIMIT {PRUNE_ROWS}"
         with self._database() as db:
             db.executemany("DELETE FROM totals WHERE series = ? AND period < ?", cutoffs.periods.items())
             db.execute("DELETE FROM meters WHERE period < ?", [cutoffs.meters])
             db.execute("DELETE FROM admissions WHERE at < ?", [time.time() - MINUTE])
-            removed = db.execute(f"DELETE FROM requests WHERE rowid IN ({old})", [cutoffs.requests]).rowcount
+            removed = db.execute(f"DELETE FROM entries WHERE rowid IN ({old})", [cutoffs.requests]).rowcount
         return removed < PRUNE_ROWS
 
     def close(self) -> None:

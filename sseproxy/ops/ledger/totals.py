@@ -80,19 +80,18 @@ def tally(rows: Iterable[Row]) -> dict[Bucket, Totals]:
     return {bucket: added(each) for bucket, each in parts.items()}
 
 
-def charges(row: Row) -> tuple[tuple[Meter, float], ...]:
-    """What the row adds to its key's meters."""
-    if row.key is None or row.input_tokens is None:
-        return ()
-    day, tokens = day_of(row.started_at), row.input_tokens + (row.output_tokens or 0)
-    return ((day, row.key), tokens), ((day[:7], row.key), row.usd or 0.0)
-
-
 def metered(rows: Iterable[Row]) -> dict[Meter, float]:
-    amounts: defaultdict[Meter, float] = defaultdict(float)
+    """What the rows add to their keys' meters."""
+    groups: defaultdict[tuple[float, str], list[Row]] = defaultdict(list)
     for row in rows:
-        for meter, amount in charges(row):
-            amounts[meter] += amount
+        if row.key is not None:
+            groups[row.started_at // DAY * DAY, row.key].append(row)
+    amounts: defaultdict[Meter, float] = defaultdict(float)
+    for (midnight, key), group in groups.items():
+        amounts[day_of(midnight), key] += sum(
+            (row.input_tokens or 0) + (row.output_tokens or 0) for row in group
+        )
+        amounts[month_of(midnight), key] += sum(row.usd or 0 for row in group)
     return amounts
 
 

@@ -1,0 +1,82 @@
+"""Records and configurations to feed the operator's side with, without a gateway."""
+
+import os
+import time
+from contextlib import closing, suppress
+
+from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
+
+from sseproxy.config import Config
+from sseproxy.cooldowns import Cooldowns
+from sseproxy.errors import ApiError
+from sseproxy.ops import Operations
+from sseproxy.ops.ledger import ledger_at
+from sseproxy.ops.ledger.rows import row_of
+from sseproxy.record import Attempt, Record, Tokens
+
+TOKENS = Tokens(input=100, output=20)
+USD = 0.1  # what TOKENS cost at the provider "paid"
+HOSTILE = ["<script>document.title='ran'</script>", "=cmd()", '"}\n\x1b[2J\0', "'); DROP TABLE requests; --"]
+
+
+def record(model="m", provider="paid", ending="clean", **fields):
+    usual = {
+        "id": os.urandom(8).hex(),
+        "started_at": time.time(),
+        "client_format": "openai",
+        "upstream_format": "openai",
+        "key": "team",
+        "attempts": [Attempt(provider=provider, model=model, status=200, ending=ending, seconds=0.5)],
+        "status": 200,
+        "tokens": TOKENS,
+        "first_output_seconds": 0.2,
+        "seconds": 0.5,
+    }
+    return Record(model=model, ending=ending, **usual | fields)
+
+
+def row(*arguments, usd=USD, **fields):
+    return replace(row_of(record(*arguments, **fields)), usd=usd)
+
+
+def config(ledger, *, server=(), prices=(), **limits):
+    local = {"format": "openai", "base_url": "http://127.0.0.1:9/v1"}
+    listed = {vendor: local | {"pricing": vendor} for vendor in ("anthropic", "deepseek", "google", "openai")}
+    setting = ledger if isinstance(ledger, bool) else str(ledger)
+    return Config.from_dict(
+        {
+            "server": ({} if ledger is None else {"ledger": setting}) | dict(server),
+            "providers": {"paid": local, "unpriced": local} | listed,
+            "prices": {"paid/*": {"input": 500, "output": 2500}} | dict(prices),
+            "keys": {"team": {"key_env": "TEAM_KEY", **limits}},
+        }
+    )
+
+
+def operations(ledger, *, cooldowns=None, standalone=True, **settings):
+    return Operations(config(ledger, **settings), cooldowns or Cooldowns(), standalone=standalone)
+
+
+def stored(location, count=10_000):
+    """The rows of a ledger, oldest first."""
+    with closing(ledger_at(location, create=False)) as ledger:
+        return ledger.recent(count)[::-1]
+
+
+def metric(text, name, **labels):
+    """The sum of the samples that have this name and these labels."""
+    samples = [each for family in text_string_to_metric_families(text.decode()) for each in family.samples]
+    wanted = [each for each in samples if each.name == f"sseproxy_{name}"]
+    return sum(each.value for each in wanted if labels.items() <= each.labels.items())
+
+
+def admitted(ops, tries, **fields):
+    """Makes requests in turn, and returns how many got in."""
+    count = 0
+    for _ in range(tries):
+        with suppress(ApiError):
+            ops.admit("team")
+            ops.record(record(**fields))
+            count += 1
+    return count
