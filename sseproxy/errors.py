@@ -44,3 +44,8 @@ def bad_request(field: str, problem: str) -> ApiError:
 
 def bad_answer(problem: str) -> ApiError:
     return ApiError(502, f"The provider {problem}.")
+
+
+def worth_hiding(secrets: Iterable[str]) -> tuple[str, ...]:
+    """Longest first, since one key may hold another. A stand-in such as "none" would only garble messages."""
+    return tuple(sorted({secret for secret in secrets if len(secret) >= 6}, key=len, reverse=True))

@@ -1,0 +1,155 @@
+"""Runs the gateway under gunicorn, tuned for many long streams. Only here do process-wide settings change."""
+
+import gc
+import resource
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from math import ceil
+from typing import Any
+
+from gunicorn.app.base import BaseApplication
+from gunicorn.arbiter import Arbiter
+from gunicorn.util import close_graceful
+from gunicorn.workers.gthread import ThreadWorker
+
+from sseproxy.config import Config
+from sseproxy.config.schema import Server
+from sseproxy.errors import ConfigError
+from sseproxy.log import logger
+from sseproxy.ops import shared_between_workers
+from sseproxy.web.host import KILL_MARGIN
+from sseproxy.web.standalone import Standalone
+
+SPARE_THREADS = 32  # for refusals and /healthz while every stream is taken
+SWITCH_INTERVAL = 0.1  # at the default, a saturated worker spends its time handing the lock around
+_NEED_A_RESTART = ("host", "port", "workers", "max_streams", "drain_timeout")
+
+
+def launch(app: Standalone, server: Server, listener: socket.socket, load: Callable[[], Config]) -> None:
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 6 * (server.max_streams + SPARE_THREADS)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard) if hard > 0 else wanted), hard))
+    gc.freeze()  # so that collections in a worker leave the pages that it shares with the master alone
+    with shared_between_workers():
+        _Master(_Application(app, server, listener.detach(), load)).run()
+
+
+class _Application(BaseApplication):  # type: ignore[misc]
+    def __init__(self, gateway: Standalone, server: Server, fd: int, load: Callable[[], Config]) -> None:
+        self._gateway, self._server, self._fd, self._load = gateway, server, fd, load
+        super().__init__()
+
+    def load_config(self) -> None:
+        threads = self._server.max_streams + SPARE_THREADS
+        settings = {
+            "bind": f"fd://{self._fd}",
+            "workers": self._server.workers,
+            "worker_class": StreamWorker,
+            "threads": threads,
+            "worker_connections": 4 * threads,
+            "keepalive": 75,  # longer than a load balancer keeps an idle connection
+            "graceful_timeout": ceil(self._server.drain_timeout) + KILL_MARGIN,
+            "timeout": 120,
+            "limit_request_line": 8190,
+            "control_socket_disable": True,
+            "loglevel": "warning",
+            "post_worker_init": lambda worker: self._gateway.start(),
+        }
+        for name, value in settings.items():
+            self.cfg.set(name, value)
+
+    def load(self) -> Standalone:
+        return self._gateway
+
+    def reconfigure(self, *, announce: bool = False) -> bool:
+        try:
+            config = self._load()
+            self._gateway.reload(config)
+        except ConfigError as error:
+            logger.error("sseproxy keeps its old configuration: %s", error)
+            return False
+        if announce:
+            waiting = [name for name in _NEED_A_RESTART if getattr(config.server, name) != getattr(self._server, name)]
+            logger.warning(
+                "sseproxy has reloaded its configuration%s",
+                f"; {', '.join(waiting)} will change at a restart" if waiting else "",
+            )
+        return True
+
+
+class _Master(Arbiter):  # type: ignore[misc]
+    def handle_hup(self) -> None:
+        """Gunicorn would replace the workers, and cut the streams that outlast `graceful_timeout`."""
+        if self.app.reconfigure(announce=True):
+            self.kill_workers(signal.SIGHUP)
+
+
+class StreamWorker(ThreadWorker):  # type: ignore[misc]
+    def init_process(self) -> None:
+        self._busy: set[Any] = set()
+        super().init_process()
+
+    def init_signals(self) -> None:
+        super().init_signals()
+        if isinstance(self.app, _Application):
+            signal.signal(signal.SIGHUP, lambda *_: self.method_queue.defer(self.app.reconfigure))
+
+    def handle_exit(self, sig: int, frame: Any) -> None:
+        if self.alive:
+            self.method_queue.defer(self._cut_off_after, self.cfg.graceful_timeout - 1)
+        super().handle_exit(sig, frame)
+
+    def handle_quit(self, sig: int, frame: Any) -> None:
+        self.cfg.set("graceful_timeout", 0)  # Ctrl-C: open streams get their error endings at once
+        super().handle_quit(sig, frame)
+
+    def handle(self, conn: Any) -> Any:
+        self._busy.add(conn)
+        try:
+            if not (keep := super().handle(conn)):
+                _wait_out_upload(conn.sock)
+            return keep
+        finally:
+            self._busy.discard(conn)
+
+    def handle_request(self, req: Any, conn: Any) -> Any:
+        try:
+            return super().handle_request(req, conn)
+        except TimeoutError:  # the client stopped reading, which the request's own log line tells
+            return False
+
+    def finish_request(self, conn: Any, fs: Future[Any]) -> None:
+        """Gunicorn would linger on the closing connection here, in the loop that accepts all others."""
+        if fs.cancelled() or fs.exception() or fs.result():
+            return super().finish_request(conn, fs)  # type: ignore[no-any-return]
+        self.nr_conns -= 1
+        conn.close()
+        return None
+
+    def _cut_off_after(self, seconds: float) -> None:
+        """Free the threads that are stuck on a client before the kill comes, so that their records are kept."""
+
+        def cut_off() -> None:
+            for conn in list(self._busy):
+                with suppress(OSError):
+                    conn.sock.shutdown(socket.SHUT_RDWR)
+
+        timer = threading.Timer(seconds, cut_off)
+        timer.daemon = True
+        timer.start()
+
+
+def _wait_out_upload(sock: socket.socket) -> None:
+    """Closing with unread data resets the connection, and the client may lose the refusal that it was sent."""
+    with suppress(OSError, ValueError):
+        sock.shutdown(socket.SHUT_WR)
+        sock.settimeout(0.02)
+        if sock.recv(1):
+            close_graceful(sock)

@@ -1,0 +1,44 @@
+"""A reply as neutral events. A failure is no event: it is raised, and the gate ends the stream."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sseproxy.jsontext import Json
+from sseproxy.model import Part
+from sseproxy.record import Tokens
+
+Reason = Literal["stop", "length", "tools", "filtered"]
+
+
+class Start(Struct, kw_only=True):
+    id: str | None = None
+    model: str | None = None
+    tokens: Tokens | None = None
+
+
+class BlockStart(Struct):
+    part: Part  # its text follows in deltas
+
+
+class Delta(Struct, gc=False):
+    text: str
+
+
+class BlockEnd(Struct):
+    part: Part  # now whole
+
+
+class Finish(Struct, kw_only=True):
+    reason: Reason = "stop"
+    tokens: Tokens | None = None
+    extra: Json | None = None  # as on a Part
+
+
+Event = Start | BlockStart | Delta | BlockEnd
+
+
+class Reply(Struct):
+    start: Start
+    parts: list[Part]
+    finish: Finish

@@ -1,0 +1,112 @@
+"""Keeps the four bodies of a request in one file that only its owner can read."""
+
+import json
+import os
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from sseproxy.formats.base import Ask
+from sseproxy.gate import Leg
+from sseproxy.log import logger
+from sseproxy.record import Record
+from sseproxy.upstream.http1 import ResponseParser
+
+VERSION = 1
+_SPARE = 4096  # kept past the limit until secrets are out, so that the limit cannot cut one in two
+
+
+class Body(Struct):
+    text: str = ""  # bytes that are not UTF-8 stand as lone surrogates
+    truncated: bool = False
+
+    @property
+    def data(self) -> bytes:
+        return self.text.encode(errors="surrogateescape")
+
+
+class Call(Struct, kw_only=True):
+    format: str
+    issuer: str
+    asked_stream: bool
+    status: int | None
+    provider_out: Body
+    provider_in: Body
+
+
+class CaptureFile(Struct, kw_only=True):
+    sseproxy_capture: int
+    record: Record
+    array: bool
+    wants_usage: bool
+    choices: int
+    client_in: Body
+    calls: list[Call]
+    client_out: Body
+
+
+class Capture:
+    def __init__(self, folder: Path, limit: int, secrets: tuple[str, ...]) -> None:
+        self._folder, self._limit, self._secrets = folder, limit, secrets
+        self._client_in, self._client_out = bytearray(), bytearray()
+        self._calls: list[tuple[Leg, ResponseParser, bytearray, bytearray]] = []
+
+    def client_asked(self, body: bytes) -> None:
+        self._add(self._client_in, body)
+
+    def provider_asked(self, leg: Leg, body: bytes, head: ResponseParser) -> None:
+        self._calls.append((leg, head, self._add(bytearray(), body), bytearray()))
+        self._secrets = (*leg.secrets, *self._secrets)
+
+    def provider_said(self, data: bytes) -> None:
+        if self._calls:
+            self._add(self._calls[-1][-1], data)
+
+    def client_told(self, data: bytes) -> bytes:
+        self._add(self._client_out, data)
+        return data
+
+    def save(self, record: Record, ask: Ask) -> None:
+        calls = [
+            Call(
+                format=leg.upstream.wire.name,
+                issuer=leg.issuer,
+                asked_stream=leg.asked_stream,
+                status=head.status,
+                provider_out=self._body(sent),
+                provider_in=self._body(received),
+            )
+            for leg, head, sent, received in self._calls
+        ]
+        file = CaptureFile(
+            sseproxy_capture=VERSION,
+            record=record,
+            array=ask.array,
+            wants_usage=ask.wants_usage,
+            choices=ask.choices,
+            client_in=self._body(self._client_in),
+            calls=calls,
+            client_out=self._body(self._client_out),
+        )
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            with open(self._folder / f"{record.id}.json", "x", opener=_owner_only, encoding="ascii") as saved:
+                json.dump(msgspec.to_builtins(file), saved, indent=1)
+        except OSError as error:
+            logger.warning("the capture of request %s was not saved: %s", record.id, error)
+
+    def _add(self, kept: bytearray, data: bytes) -> bytearray:
+        kept += data[: self._limit + _SPARE - len(kept)]
+        return kept
+
+    def _body(self, kept: bytearray) -> Body:
+        data = bytes(kept)
+        for secret in self._secrets:
+            for spelled in {secret.encode(), secret.encode().replace(b"/", b"\\/")}:
+                data = data.replace(spelled, b"*" * len(spelled))
+        return Body(data[: self._limit].decode(errors="surrogateescape"), len(data) > self._limit)
+
+
+def _owner_only(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,50 @@
+"""Which headers cross the gateway. Only those named here do, so never a cookie, a key or a hop-by-hop header."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from email.utils import mktime_tz, parsedate_tz
+
+from sseproxy.config.schema import Provider
+from sseproxy.formats.base import Wire
+from sseproxy.version import __version__
+
+_FIXED = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": f"sseproxy/{__version__}"}
+_TO_CLIENT = re.compile(
+    r"(x-|apim-)?request-id|retry-after(-ms)?|x-should-retry|openai-processing-ms|(anthropic-|x-)?ratelimit[a-z0-9-]*"
+)
+_PLAIN = re.compile(r"[ -~]+")
+
+
+def to_provider(
+    wire: Wire,
+    provider: Provider,
+    secrets: Mapping[str, str],
+    client_header: Callable[[str], str | None],
+    same_family: bool,
+) -> dict[str, str]:
+    headers = {**_FIXED, **wire.default_headers}
+    for name in ("x-request-id", *(wire.passed_headers if same_family else ())):
+        if _PLAIN.fullmatch(value := client_header(name) or ""):
+            headers[name] = value
+    headers |= {name.lower(): value for name, value in provider.headers.items()}
+    return headers | {name.lower(): secrets[variable] for name, variable in provider.headers_env.items()}
+
+
+def with_key(headers: dict[str, str], name: str, key: str) -> dict[str, str]:
+    return headers | {name.lower(): f"Bearer {key}" if name.lower() == "authorization" else key}
+
+
+def to_client(headers: Mapping[str, str], secrets: Iterable[str]) -> dict[str, str]:
+    passed = {name: value for name, value in headers.items() if _TO_CLIENT.fullmatch(name) and _PLAIN.fullmatch(value)}
+    return {name: value for name, value in passed.items() if not any(secret in value for secret in secrets)}
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    value = headers.get("retry-after", "")
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", value):
+        return float(value)
+    try:
+        return max(mktime_tz(date) - time.time(), 0) if (date := parsedate_tz(value)) else None
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,172 @@
+"""An Anthropic request, into the neutral model."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from sseproxy.formats.reading import choose_tools, inline, linked, new_request, typed, untranslatable
+from sseproxy.jsontext import Json, as_text
+from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool, text_of
+from sseproxy.signatures import unseal
+
+_BILLING_BLOCK = "x-anthropic-billing-header"  # differs in every request, which defeats prompt caches
+
+
+class _Source(Struct):
+    type: str = ""
+    media_type: str = ""
+    data: str = ""
+    url: str | None = None
+    content: str | list[_Block] | None = None
+
+
+class _Block(Struct):
+    type: str
+    text: str = ""
+    cache_control: Any = None
+    source: _Source | str | None = None
+    title: str | None = None
+    context: str | None = None
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str | None = None
+    tool_name: str = ""
+    content: str | list[_Block] | Json | None = None
+    is_error: bool | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    data: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Choice(Struct):
+    type: str
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: str
+    budget_tokens: int | None = None
+
+
+class _Format(Struct):
+    schema: Json
+
+
+class _Output(Struct):
+    effort: str | None = None
+    format: _Format | None = None
+
+
+class _Body(Struct):
+    messages: list[_Message]
+    system: str | list[_Block] | None = None
+    max_tokens: int | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: _Choice | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    stop_sequences: list[str] | None = None
+    thinking: _Thinking | None = None
+    output_config: _Output | None = field(default_factory=_Output)
+    output_format: _Format | None = None
+
+
+def parse(data: Json) -> Request:
+    body = typed(data, _Body)
+    request = new_request(data, body, ("mcp_servers", "container"))
+    for part in _parts(request, body.system, "system"):
+        if part.text.startswith(_BILLING_BLOCK):
+            request.dropped.append(_BILLING_BLOCK)
+            part.text = part.text.partition("\n")[2]
+        request.system.append(part.text)
+    for index, message in enumerate(body.messages):
+        parts = _parts(request, message.content, f"messages[{index}].content")
+        if message.role == "system":
+            request.system.append(text_of(parts))
+        else:
+            request.messages.append(Message(message.role, parts))
+    for index, tool in enumerate(body.tools or ()):
+        if tool.type in (None, "custom"):
+            declared = Tool(name=tool.name, description=tool.description, schema=tool.input_schema, strict=tool.strict)
+            request.tools.append(declared)
+        else:
+            request.dropped.append(f"tools[{index}]: {tool.type}")
+    if choice := body.tool_choice:
+        choose_tools(request, choice.type, "tool_choice", {"any": "required", "tool": "required"})
+        request.allowed_tools = [choice.name] if choice.name else []
+        request.parallel_calls = False if choice.disable_parallel_tool_use else None
+    request.max_tokens = body.max_tokens
+    request.stop, request.stop_field = body.stop_sequences or [], "stop_sequences"
+    output = body.output_config or _Output()
+    if wanted := output.format or body.output_format:
+        request.json_output = JsonOutput(schema=wanted.schema)
+    request.effort = "high" if output.effort in ("xhigh", "max") else output.effort
+    if body.thinking and body.thinking.type == "disabled":
+        request.dropped.append("thinking")  # many models refuse to be told not to think
+    elif body.thinking:
+        request.budget = body.thinking.budget_tokens or -1
+    return request
+
+
+def _parts(request: Request, content: str | list[_Block] | Json | None, where: str) -> list[Part]:
+    if not isinstance(content, list):
+        return [Text(text=content if isinstance(content, str) else as_text(content))] if content else []
+    parts: list[Part] = []
+    for index, block in enumerate(content):
+        if block.cache_control:
+            request.dropped.append("cache_control")
+        if block.type == "text":
+            parts.append(Text(text=block.text))
+        else:
+            parts += _block(request, block, f"{where}[{index}]")
+    return parts
+
+
+def _block(request: Request, block: _Block, where: str) -> list[Part]:
+    kind = block.type
+    if kind == "tool_use":
+        return [Call(id=block.id, name=block.name, text=as_text(block.input or {}))]
+    if kind == "tool_result":
+        parts = _parts(request, block.content, f"{where}.content")
+        return [Result(id=block.tool_use_id, parts=parts, is_error=bool(block.is_error))]
+    if kind in ("thinking", "redacted_thinking"):
+        return [*unseal(block.signature or block.data, block.thinking or "")]
+    if kind in ("image", "document") and isinstance(block.source, _Source):
+        return _attachment(request, block, block.source, where)
+    if kind == "tool_reference":
+        return [Text(text=f"The tool {block.tool_name} is available.")]
+    if kind in ("search_result", "compaction"):
+        heading = [Text(text=line) for line in (block.title, block.source) if isinstance(line, str)]
+        return [*heading, *_parts(request, block.content, f"{where}.content")]
+    if kind.endswith(("_tool_use", "_tool_result")):  # what a hosted tool did; the text that it led to stays
+        request.dropped.append(kind)
+        return []
+    raise untranslatable(where, kind)
+
+
+def _attachment(request: Request, block: _Block, source: _Source, where: str) -> list[Part]:
+    context: list[Part] = [Text(text=block.context)] if block.context else []
+    if source.type == "base64":
+        return [*context, inline(source.media_type, source.data, where, block.title)]
+    if source.type in ("text", "content"):
+        return [Text(text=block.title or ""), *context, *_parts(request, source.data or source.content, where)]
+    usual = "image/jpeg" if block.type == "image" else "application/pdf"
+    return [*context, linked(source.url, usual, where, block.title)]

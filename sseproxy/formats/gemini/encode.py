@@ -1,0 +1,122 @@
+"""A reply for a client of the Gemini family, as events or as a streamed JSON array."""
+
+from sseproxy.errors import ApiError
+from sseproxy.events import BlockStart, Delta, Event, Finish, Reply, Start
+from sseproxy.formats.base import Ask, Wire, Writer
+from sseproxy.formats.gemini.wire import GeminiWire, unwrapped
+from sseproxy.framing import Frame, Shape
+from sseproxy.jsontext import Json, dumps, present
+from sseproxy.model import Call, Native, Part, Thinking
+from sseproxy.signatures import seal
+
+_REASONS = {"stop": "STOP", "tools": "STOP", "length": "MAX_TOKENS", "filtered": "SAFETY"}
+
+
+class GeminiWriter(Writer):
+    def __init__(self, wire: Wire, ask: Ask) -> None:
+        super().__init__(wire, ask)
+        self._enveloped = isinstance(wire, GeminiWire) and wire.enveloped
+        self._shape = Shape.ELEMENT if ask.array else Shape.EVENT
+        self._begun = False  # the array has its opening bracket
+        self._head: Json = {}
+        self._part = Part()
+        self._thoughts: list[Thinking] = []  # their envelope goes on the next part
+
+    def forward(self, frame: Frame, data: Json | None) -> bytes:
+        """Google's SDKs crash on a comment, so none gets through."""
+        as_it_came = frame.shape is self._shape and not frame.commented
+        if data is None:
+            return frame.raw if as_it_came and not frame.raw.strip() else b""
+        if as_it_came and ("response" in data) == self._enveloped:
+            self._begun = True
+            return frame.raw
+        return self._frame(dumps(self._wrapped(unwrapped(data))))
+
+    def forward_body(self, frame: Frame, data: Json) -> bytes:
+        if self.ask.operation != "generate" or ("response" in data) == self._enveloped:
+            return frame.raw
+        return dumps(self._wrapped(unwrapped(data)))
+
+    def event(self, event: Event) -> bytes:
+        if isinstance(event, Delta):
+            parts = [] if isinstance(self._part, Call) else self._text(self._part, event.text)
+        elif isinstance(event, Start):
+            self._head = self._heading(event)
+            return b""
+        elif isinstance(event, BlockStart):
+            self._part = event.part
+            return b""
+        else:
+            parts = self._ended(event.part)
+        return self._frame(dumps(self._wrapped(self._chunk(parts)))) if parts else b""
+
+    def finish(self, finish: Finish) -> bytes:
+        return self._frame(dumps(self._last([], finish))) + self.terminator(None)
+
+    def terminator(self, frame: Frame | None) -> bytes:
+        if not self.ask.array:
+            return b""
+        return frame.raw if frame and frame.shape is Shape.BRACKET else b"]"
+
+    def error_ending(self, error: ApiError) -> list[bytes]:
+        """Google's SDKs raise only on an error that comes bare, in a read of its own."""
+        line = self.wire.error_line(error)
+        return [self._frame(line) + b"]"] if self.ask.array else [self._frame(line), line + b"\n"]
+
+    def keepalive(self) -> bytes:
+        return b"\n"
+
+    def body(self, reply: Reply) -> Json:
+        self._head = self._heading(reply.start)
+        parts: list[Json] = []
+        for part in reply.parts:
+            parts += self._text(part, part.text) if part.text and not isinstance(part, Call) else []
+            parts += self._ended(part)
+        return self._last(parts, reply.finish)
+
+    def _heading(self, start: Start) -> Json:
+        return {"modelVersion": start.model or self.ask.model, "responseId": start.id or self.ask.id}
+
+    def _text(self, part: Part, text: str) -> list[Json]:
+        return [{"text": text, "thought": True} if isinstance(part, Thinking) else self._signed({"text": text})]
+
+    def _ended(self, part: Part) -> list[Json]:
+        if isinstance(part, Thinking) and part.issuer:
+            self._thoughts.append(part)
+        elif isinstance(part, Call) and part.input is not None:
+            return [self._signed({"functionCall": {"id": part.id, "name": part.name, "args": part.input}})]
+        return [part.extra] if isinstance(part, Native) and part.extra else []
+
+    def _signed(self, part: Json) -> Json:
+        if self._thoughts:
+            part["thoughtSignature"], self._thoughts = seal(*self._thoughts), []
+        return part
+
+    def _chunk(self, parts: list[Json], **fields: object) -> Json:
+        return {"candidates": [{"content": {"role": "model", "parts": parts}, "index": 0, **fields}], **self._head}
+
+    def _last(self, parts: list[Json], finish: Finish) -> Json:
+        if self._thoughts or not parts:
+            parts.append(self._signed({"text": ""}))
+        native = finish.extra or {}
+        chunk = self._chunk(parts, **{"finishReason": _REASONS[finish.reason]} | native.get("candidate", {}))
+        if tokens := finish.tokens:
+            chunk["usageMetadata"] = present(
+                promptTokenCount=tokens.input,
+                candidatesTokenCount=max(tokens.output - tokens.reasoning, 0),
+                totalTokenCount=tokens.input + tokens.output,
+                cachedContentTokenCount=tokens.cached or None,
+                thoughtsTokenCount=min(tokens.reasoning, tokens.output) or None,
+            )
+        if native and not native["candidate"] and finish.reason == "filtered":
+            del chunk["candidates"]  # the prompt itself was blocked
+        return self._wrapped(chunk | native.get("top", {}))
+
+    def _wrapped(self, chunk: Json) -> Json:
+        return {"response": chunk} if self._enveloped else chunk
+
+    def _frame(self, line: bytes) -> bytes:
+        if not self.ask.array:
+            return b"data: %b\n\n" % line
+        lead, self._begun = b",\r\n" if self._begun else b"[", True
+        return b"%b%b\n" % (lead, line)

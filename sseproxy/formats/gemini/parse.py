@@ -1,0 +1,215 @@
+"""A Gemini request, into the neutral model."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from typing import Any
+
+from msgspec import Struct, field
+
+from sseproxy.formats.gemini.dialect import camel_case, json_schema
+from sseproxy.formats.gemini.wire import counted
+from sseproxy.formats.reading import choose_tools, inline, linked, new_request, typed, untranslatable
+from sseproxy.jsontext import Json, as_text
+from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool, text_of
+from sseproxy.signatures import is_sealed, unseal
+
+_MODES = {"AUTO": "auto", "VALIDATED": "auto", "MODE_UNSPECIFIED": "auto", "ANY": "required", "NONE": "none"}
+_STORED = "https://generativelanguage.googleapis.com/"
+
+
+class _Camel(Struct, rename="camel"):
+    pass
+
+
+class _Blob(_Camel):
+    mime_type: str = ""
+    data: str = ""
+    file_uri: str = ""
+
+
+class _Function(_Camel):
+    name: str = ""
+    id: str | None = None
+    args: Json | None = None
+    response: Any = None
+    parts: list[_Part] | None = None
+
+
+class _Part(_Camel):
+    text: str | None = None
+    thought: bool | None = None
+    thought_signature: str | None = None
+    inline_data: _Blob | None = None
+    file_data: _Blob | None = None
+    function_call: _Function | None = None
+    function_response: _Function | None = None
+    executable_code: Json | None = None
+    code_execution_result: Json | None = None
+    tool_call: Any = None
+    tool_response: Any = None
+
+
+class _Content(_Camel):
+    role: str | None = None
+    parts: list[_Part] | None = None
+
+
+class _Declaration(_Camel):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    parameters_json_schema: Json | None = None
+
+
+class _Tool(_Camel):
+    function_declarations: list[_Declaration] | None = None
+
+
+class _Calling(_Camel):
+    mode: str = "AUTO"
+    allowed_function_names: list[str] | None = None
+
+
+class _ToolConfig(_Camel):
+    function_calling_config: _Calling | None = None
+
+
+class _Thinking(_Camel):
+    thinking_budget: int | None = None
+    thinking_level: str | None = None
+    include_thoughts: bool | None = None
+
+
+class _Generation(_Camel):
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stop_sequences: list[str] | None = None
+    candidate_count: int | None = None
+    response_modalities: list[str] | None = None
+    response_mime_type: str | None = None
+    response_schema: Json | None = None
+    response_json_schema: Json | None = None
+    thinking_config: _Thinking | None = None
+
+
+class _Body(_Camel):
+    contents: list[_Content]
+    system_instruction: _Content | str | None = None
+    tools: list[_Tool] | None = None
+    tool_config: _ToolConfig | None = None
+    generation_config: _Generation | None = field(default_factory=_Generation)
+
+
+def parse(data: Json) -> Request:
+    data = camel_case(counted(data))
+    body = typed(data, _Body)
+    config = body.generation_config or _Generation()
+    request = new_request(data.get("generationConfig") or {}, config, ("responseLogprobs", "speechConfig"))
+    request.dropped += new_request(data, body, ("cachedContent",)).dropped
+    history = _History(request)
+    system = body.system_instruction
+    request.system = [system if isinstance(system, str) else text_of(history.parts(system, "systemInstruction"))]
+    for index, content in enumerate(body.contents):
+        history.add(content, f"contents[{index}]")
+    for index, tool in enumerate(body.tools or ()):
+        request.dropped += [
+            f"tools[{index}]: {kind}" for kind in data["tools"][index] if kind != "functionDeclarations"
+        ]
+        for each in tool.function_declarations or ():
+            schema = each.parameters_json_schema or json_schema(each.parameters)
+            request.tools.append(Tool(name=each.name, description=each.description, schema=schema))
+    if calling := body.tool_config and body.tool_config.function_calling_config:
+        choose_tools(request, calling.mode.upper(), "toolConfig.functionCallingConfig.mode", _MODES)
+        request.allowed_tools = calling.allowed_function_names or []
+    _generation(request, config)
+    return request
+
+
+def _generation(request: Request, config: _Generation) -> None:
+    if (config.candidate_count or 1) > 1:
+        raise untranslatable("generationConfig.candidateCount", "above 1")
+    if {name.upper() for name in config.response_modalities or ()} - {"TEXT"}:
+        raise untranslatable("generationConfig.responseModalities", "other than TEXT")
+    if config.response_mime_type not in (None, "", "text/plain", "application/json"):
+        raise untranslatable("generationConfig.responseMimeType", config.response_mime_type)
+    schema = config.response_json_schema or json_schema(config.response_schema)
+    if schema or config.response_mime_type == "application/json":
+        request.json_output = JsonOutput(schema=schema)
+    if config.top_k is not None:
+        request.sampling["top_k"] = round(config.top_k)  # Google's SDK sends 40.0
+    request.max_tokens = config.max_output_tokens
+    request.stop, request.stop_field = config.stop_sequences or [], "generationConfig.stopSequences"
+    thinking = config.thinking_config or _Thinking()
+    level = (thinking.thinking_level or "").lower()
+    request.effort = level if level in ("minimal", "low", "medium", "high") else None
+    if thinking.thinking_budget == 0:
+        request.dropped.append("thinkingBudget")  # many models refuse to be told not to think
+    else:
+        request.budget = thinking.thinking_budget or (-1 if thinking.include_thoughts else None)
+
+
+class _History:
+    """Gives each call an id, and finds the call that each response answers: by id, else by name and order."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._calls = 0
+        self._waiting: defaultdict[str, deque[str]] = defaultdict(deque)
+
+    def add(self, content: _Content, where: str) -> None:
+        by_model = content.role in ("model", "assistant")
+        messages = self._request.messages
+        if by_model and messages and messages[-1].role == "user":
+            self._waiting.clear()
+        parts = self.parts(content, where)
+        if content.role == "system":
+            self._request.system.append(text_of(parts))
+            return
+        messages.append(Message("assistant" if by_model else "user", [p for p in parts if not isinstance(p, Result)]))
+        messages += [Message("user", [part]) for part in parts if isinstance(part, Result)]
+
+    def parts(self, content: _Content | _Function | None, where: str) -> list[Part]:
+        parts: list[Part] = []
+        for index, part in enumerate((content and content.parts) or ()):
+            if is_sealed(part.thought_signature):
+                parts += unseal(part.thought_signature)
+            elif part.thought_signature:
+                self._request.dropped.append("thoughtSignature")
+            if not part.thought:  # a thought that we wrote is in its envelope
+                parts += self._part(part, f"{where}.parts[{index}]")
+        return parts
+
+    def _part(self, part: _Part, where: str) -> list[Part]:
+        if call := part.function_call:
+            self._calls += 1
+            self._waiting[call.name].append(call_id := call.id or f"call_{self._calls}")
+            return [Call(id=call_id, name=call.name, text=as_text(call.args or {}))]
+        if part.function_response:
+            return [self._result(part.function_response, f"{where}.functionResponse")]
+        if blob := part.inline_data:
+            return [inline(blob.mime_type, blob.data, where)]
+        if file := part.file_data:
+            return [linked(None if file.file_uri.startswith(_STORED) else file.file_uri, file.mime_type, where)]
+        if code := part.executable_code or part.code_execution_result:
+            return [Text(text=as_text(code))]
+        if part.tool_call or part.tool_response:
+            self._request.dropped.append("toolCall")
+        return [Text(text=part.text or "")]
+
+    def _result(self, answer: _Function, where: str) -> Result:
+        waiting = self._waiting[answer.name]
+        call_id = answer.id if answer.id and answer.id in waiting else next(iter(waiting), None)
+        if call_id:
+            waiting.remove(call_id)
+        value = answer.response
+        failed = isinstance(value, dict) and list(value) == ["error"]
+        if failed or (isinstance(value, dict) and list(value) == ["output"]):
+            [value] = value.values()
+        text = Text(text=value if isinstance(value, str) else as_text(value))
+        return Result(id=call_id, name=answer.name, parts=[text, *self.parts(answer, where)], is_error=failed)

@@ -1,0 +1,129 @@
+"""A reply for a Chat Completions client."""
+
+from sseproxy.errors import ApiError
+from sseproxy.events import BlockStart, Delta, Event, Finish, Reply, Start
+from sseproxy.formats.base import Ask, Wire, Writer
+from sseproxy.framing import Frame, sse
+from sseproxy.jsontext import Json, dumps, without
+from sseproxy.model import Call, Part, Refusal, Text, Thinking
+from sseproxy.signatures import seal
+
+TERMINATOR = b"data: [DONE]\n\n"
+_REASONS = {"stop": "stop", "length": "length", "tools": "tool_calls", "filtered": "content_filter"}
+
+
+class ChatWriter(Writer):
+    def __init__(self, wire: Wire, ask: Ask) -> None:
+        super().__init__(wire, ask)
+        self._head: Json = {}
+        self._part = Part()
+        self._calls = self._thoughts = 0
+        self._lead = b""  # a chunk, up to its delta
+
+    def forward(self, frame: Frame, data: Json | None) -> bytes:
+        if not self.ask.wants_usage and data and data.get("usage") and not data.get("choices"):
+            return b""  # the gateway asked for this chunk, not the client
+        return frame.raw
+
+    def event(self, event: Event) -> bytes:
+        if isinstance(event, Delta):
+            if isinstance(self._part, Call):
+                return self._chunk({"tool_calls": [{"index": self._calls - 1, **_piece(self._part, event.text)}]})
+            return self._chunk({_field(self._part): event.text})
+        if isinstance(event, Start):
+            self._head = self._heading(event, "chat.completion.chunk")
+            self._lead = b'data: %b,"choices":[{"index":0,"delta":' % dumps(self._head)[:-1]
+            return self._chunk({"role": "assistant", "content": ""})
+        part = event.part
+        if isinstance(event, BlockStart):
+            self._part = part
+            if isinstance(part, Call):
+                self._calls += 1
+                return self._chunk({"tool_calls": [{"index": self._calls - 1, **_call(part, "")}]})
+        elif isinstance(part, Thinking) and part.issuer:
+            self._thoughts += 1
+            return self._chunk({"reasoning_details": [_detail(part, self._thoughts - 1)]})
+        return b""
+
+    def finish(self, finish: Finish) -> bytes:
+        native = finish.extra or {}
+        head = self._head | without(native.get("top", {}), "usage")
+        chunks = [head | {"choices": [_choice(finish, "delta", native.get("message", {}))]}]
+        if self.ask.wants_usage and (usage := _usage(finish)):
+            chunks.append(head | {"choices": [], **usage})
+        return b"".join(map(sse.write, chunks)) + TERMINATOR
+
+    def terminator(self, frame: Frame | None) -> bytes:
+        return frame.raw if frame else TERMINATOR
+
+    def error_ending(self, error: ApiError) -> list[bytes]:
+        return [b"data: %b\n\n%b" % (self.wire.error_line(error), TERMINATOR)]
+
+    def keepalive(self) -> bytes:
+        return b": keep-alive\n"  # no blank line: older openai-go fails on the empty event
+
+    def body(self, reply: Reply) -> Json:
+        native = reply.finish.extra or {}
+        message: Json = {"role": "assistant", "content": None, "refusal": None}
+        texts: dict[str, list[str]] = {}
+        for part in reply.parts:
+            if isinstance(part, Call):
+                message.setdefault("tool_calls", []).append(_call(part, part.text))
+            elif isinstance(part, Text | Refusal | Thinking):
+                texts.setdefault(_field(part), []).append(part.text)
+        message |= {field: "".join(pieces) for field, pieces in texts.items()}
+        if not texts.keys() & {"content", "refusal"} and "tool_calls" not in message:
+            message["content"] = ""
+        if signed := [part for part in reply.parts if isinstance(part, Thinking) and part.issuer]:
+            message["reasoning_details"] = [_detail(part, index) for index, part in enumerate(signed)]
+        choice = _choice(reply.finish, "message", message | native.get("message", {}))
+        head = self._heading(reply.start, "chat.completion") | native.get("top", {})
+        return {**head, "choices": [choice], **_usage(reply.finish)}
+
+    def _heading(self, start: Start, kind: str) -> Json:
+        ask = self.ask
+        model = start.model or ask.model
+        return {"id": start.id or f"chatcmpl-{ask.id}", "object": kind, "created": ask.created, "model": model}
+
+    def _chunk(self, delta: Json) -> bytes:
+        return b'%b%b,"finish_reason":null}]}\n\n' % (self._lead, dumps(delta))
+
+
+def _field(part: Part) -> str:
+    if isinstance(part, Thinking):
+        return str((part.extra or {}).get("field", "reasoning_content"))
+    return "refusal" if isinstance(part, Refusal) else "content"
+
+
+def _piece(call: Call, text: str, **name: str) -> Json:
+    return {"custom": {**name, "input": text}} if call.custom else {"function": {**name, "arguments": text}}
+
+
+def _call(call: Call, text: str) -> Json:
+    kind = "custom" if call.custom else "function"
+    return {"id": call.id, "type": kind, **_piece(call, text, name=call.name), **(call.extra or {})}
+
+
+def _detail(thought: Thinking, index: int) -> Json:
+    """OpenRouter's field for opaque reasoning, which clients that know it send back."""
+    return {"type": "reasoning.encrypted", "data": seal(thought), "format": "unknown", "index": index}
+
+
+def _choice(finish: Finish, key: str, message: Json) -> Json:
+    native = (finish.extra or {}).get("choice", {})
+    return {"index": 0, key: message, **native, "finish_reason": _REASONS[finish.reason]}
+
+
+def _usage(finish: Finish) -> Json:
+    if native := (finish.extra or {}).get("top", {}).get("usage"):
+        return {"usage": native}
+    if not (tokens := finish.tokens):
+        return {}
+    usage = {
+        "prompt_tokens": tokens.input,
+        "completion_tokens": tokens.output,
+        "total_tokens": tokens.input + tokens.output,
+        "prompt_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": tokens.cache_write},
+        "completion_tokens_details": {"reasoning_tokens": tokens.reasoning},
+    }
+    return {"usage": usage}

@@ -1,0 +1,208 @@
+"""A Chat Completions request, into the neutral model."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from sseproxy.errors import bad_request
+from sseproxy.formats.reading import attached, choose_tools, inline, linked, new_request, typed, untranslatable
+from sseproxy.jsontext import Json, as_text
+from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Thinking, Tool, text_of
+from sseproxy.signatures import is_sealed, unseal
+
+_REFUSED = ("audio", "logprobs", "top_logprobs", "logit_bias", "functions", "function_call", "web_search_options")
+
+
+class _Media(Struct):
+    url: str | None = None
+    data: str = ""
+    format: str = "wav"
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: _Media | str = field(default_factory=_Media)
+    input_audio: _Media = field(default_factory=_Media)
+    file: _Media = field(default_factory=_Media)
+    cache_control: Any = None
+
+
+class _Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None
+    arguments: str | Json | None = None
+    input: str = ""
+
+
+class _Tool(Struct):
+    """A declaration, a call and a forced choice all have this shape."""
+
+    type: str = "function"
+    id: str | None = None
+    function: _Function | None = None
+    custom: _Function | None = None
+
+
+class _Allowed(Struct):
+    mode: str
+    tools: list[_Tool]
+
+
+class _Choice(_Tool):
+    allowed_tools: _Allowed | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_Tool] | None = None
+    tool_call_id: str | None = None
+    function_call: Any = None
+    audio: Any = None
+    reasoning_content: str | None = None
+    reasoning_details: list[Json] | None = None
+
+
+class Schema(Struct):
+    name: str = "output"
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema = field(default_factory=Schema)
+
+
+class _Body(Struct):
+    messages: list[_Message]
+    tools: list[_Tool] | None = None
+    tool_choice: str | _Choice | None = None
+    parallel_tool_calls: bool | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stop: str | list[str] | None = None
+    n: int | None = None
+    modalities: list[str] | None = None
+    reasoning_effort: str | None = None
+    response_format: _Format | None = None
+
+
+def parse(data: Json) -> Request:
+    body = typed(data, _Body)
+    request = new_request(data, body, _REFUSED)
+    if (body.n or 1) > 1:
+        raise untranslatable("n", "above 1")
+    if set(body.modalities or ()) - {"text"}:
+        raise untranslatable("modalities", "other than text")
+    for index, message in enumerate(body.messages):
+        _message(request, message, f"messages[{index}]")
+    for index, tool in enumerate(body.tools or ()):
+        if tool.custom:
+            request.tools.append(custom_tool(tool.custom.name, tool.custom.description, tool.custom.format))
+        elif each := tool.function:
+            declared = Tool(name=each.name, description=each.description, schema=each.parameters, strict=each.strict)
+            request.tools.append(declared)
+        else:
+            request.dropped.append(f"tools[{index}]: {tool.type}")
+    _tool_choice(request, body.tool_choice)
+    request.parallel_calls, request.effort = body.parallel_tool_calls, body.reasoning_effort
+    request.max_tokens = body.max_completion_tokens or body.max_tokens
+    request.stop = [body.stop] if body.stop and isinstance(body.stop, str) else list(body.stop or ())
+    if body.response_format:
+        request.json_output = json_output(body.response_format.type, body.response_format.json_schema)
+    return request
+
+
+def custom_tool(name: str, description: str | None, grammar: Json | None) -> Tool:
+    """A free-text tool as a function of one string, which every provider can call."""
+    definition = (grammar or {}).get("grammar", grammar or {})
+    rules = f"\n\n`input` must follow this grammar:\n{definition['definition']}" if "definition" in definition else ""
+    schema = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+    return Tool(name=name, description=(description or "") + rules, schema=schema, custom=True)
+
+
+def json_output(kind: str, spec: Schema) -> JsonOutput | None:
+    return None if kind == "text" else JsonOutput(schema=spec.schema, name=spec.name, strict=bool(spec.strict))
+
+
+def _message(request: Request, message: _Message, where: str) -> None:
+    for name in ("function_call", "audio"):
+        if getattr(message, name):
+            raise untranslatable(f"{where}.{name}")
+    content = message.content
+    if isinstance(content, str):
+        parts: list[Part] = [Text(text=content)]
+    else:
+        parts = [_part(request, part, f"{where}.content[{index}]") for index, part in enumerate(content or ())]
+    if message.role in ("tool", "function"):
+        request.messages.append(Message("user", [Result(id=message.tool_call_id, parts=parts)]))
+        return
+    if message.name:
+        request.dropped.append("messages.name")
+    if message.role == "assistant":
+        calls = [_call(call, f"{where}.tool_calls") for call in message.tool_calls or ()]
+        parts = [*_thoughts(message), *parts, Text(text=message.refusal or ""), *calls]
+        request.messages.append(Message("assistant", parts))
+    elif message.role == "user" or not all(isinstance(part, Text) for part in parts):
+        request.messages.append(Message("user", parts))
+    else:
+        request.system.append(text_of(parts))
+
+
+def _part(request: Request, part: _Part, where: str) -> Part:
+    if part.cache_control:
+        request.dropped.append("cache_control")
+    if part.type in ("text", "refusal"):
+        return Text(text=part.text or part.refusal or "")
+    if part.type == "image_url":
+        return linked(part.image_url if isinstance(part.image_url, str) else part.image_url.url, "image/jpeg", where)
+    if part.type == "input_audio":
+        return inline(f"audio/{part.input_audio.format}", part.input_audio.data, where)
+    if part.type == "file":
+        return attached(part.file.file_data, where, part.file.filename)
+    raise untranslatable(where, part.type)
+
+
+def _thoughts(message: _Message) -> list[Thinking]:
+    sealed = [detail["data"] for detail in message.reasoning_details or () if is_sealed(detail.get("data"))]
+    if sealed or message.reasoning_content is None:
+        return [thought for envelope in sealed for thought in unseal(envelope)]
+    return [Thinking(text=message.reasoning_content)]
+
+
+def _call(call: _Tool, where: str) -> Call:
+    if call.custom:
+        return Call(id=call.id or "", name=call.custom.name, text=as_text({"input": call.custom.input}))
+    if not call.function:
+        raise bad_request(where, "holds a call without `function`.")
+    arguments = call.function.arguments
+    text = as_text(arguments) if isinstance(arguments, dict) else arguments or ""
+    return Call(id=call.id or "", name=call.function.name, text=text)
+
+
+def _tool_choice(request: Request, choice: str | _Choice | None) -> None:
+    if isinstance(choice, str):
+        choose_tools(request, choice, "tool_choice")
+    elif choice:
+        allowed = choice.allowed_tools or _Allowed("required", [choice])
+        choose_tools(request, allowed.mode, "tool_choice")
+        for tool in allowed.tools:
+            if not (named := tool.function or tool.custom):
+                raise untranslatable("tool_choice", tool.type)
+            request.allowed_tools.append(named.name)

@@ -1,0 +1,91 @@
+"""What the request parsers share: typed bodies with errors that name the field, and media."""
+
+import base64
+import mimetypes
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from sseproxy.errors import ApiError, bad_request
+from sseproxy.jsontext import Json, as_object
+from sseproxy.model import Call, Media, Part, Request, Text
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+SAMPLING = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
+_STANDARD_ALPHABET = str.maketrans("-_", "+/")
+
+
+def typed(body: Json, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        raise bad_request(path.strip(".`") or "body", f"is not valid: {problem}.") from None
+
+
+def new_request(body: Json, parsed: msgspec.Struct, refused: Collection[str] = ()) -> Request:
+    """A request with its sampling knobs. Fields that `parsed` does not know are refused or noted as dropped."""
+    known = ("model", "stream", "stream_options", *parsed.__struct_encode_fields__)
+    others = [name for name, value in body.items() if name not in known and value is not None]
+    for name in others:
+        if name in refused and body[name]:
+            raise untranslatable(name)
+    knobs = {name: getattr(parsed, name, None) for name in SAMPLING}
+    return Request(dropped=others, sampling={name: value for name, value in knobs.items() if value is not None})
+
+
+def untranslatable(field: str, what: str = "") -> ApiError:
+    return bad_request(field, f"{what and f'({what}) '}has no counterpart in the provider's format.")
+
+
+def choose_tools(request: Request, mode: Any, field: str, modes: Mapping[str, str] | None = None) -> None:
+    mode = (modes or {}).get(mode, mode) if isinstance(mode, str) else mode
+    if mode not in ("auto", "none", "required"):
+        raise untranslatable(field, str(mode))
+    request.tool_choice = mode
+
+
+def inline(mime: str, data: str, field: str, name: str | None = None) -> Part:
+    if "-" in data or "_" in data:
+        data = data.translate(_STANDARD_ALPHABET)
+    data += "" if "\n" in data else "=" * (-len(data) % 4)
+    if not (mime.startswith("text/") or mime == "application/json"):
+        return Media(mime=mime, data=data, name=name, field=field)
+    try:
+        return Text(text=base64.b64decode(data).decode())
+    except ValueError:
+        raise bad_request(field, "is not base64 of UTF-8 text.") from None
+
+
+def linked(url: str | None, usual_mime: str, field: str, name: str | None = None) -> Part:
+    """Media from a data: or web URL. `usual_mime` stands when the URL does not tell."""
+    if url and url.startswith("data:"):
+        head, _, data = url.partition(",")
+        if not head.endswith(";base64"):
+            raise bad_request(field, "must be a base64 data URL.")
+        return inline(head[5:].partition(";")[0] or usual_mime, data, field, name)
+    if not url or not url.startswith(("http://", "https://")):
+        raise untranslatable(field, "a file that is stored with another provider")
+    return Media(mime=mime_of(url.partition("?")[0], usual_mime), url=url, name=name, field=field)
+
+
+def attached(data: str | None, field: str, name: str | None) -> Part:
+    """A file that is given as a data URL or as bare base64."""
+    if data and not data.startswith("data:"):
+        return inline(mime_of(name or "", "application/pdf"), data, field, name)
+    return linked(data, "application/pdf", field, name)
+
+
+def mime_of(name: str, usual: str) -> str:
+    guess = mimetypes.types_map.get(name[name.rfind(".") :].lower(), usual)
+    return usual if usual.startswith("image/") and not guess.startswith("image/") else guess
+
+
+def arguments_of(call: Call) -> Json:
+    """A past call's arguments, for a provider that needs an object."""
+    arguments = as_object(call.text) if call.text.strip() else {}
+    if arguments is None:
+        raise bad_request("arguments", f"of the call to {call.name} are not a JSON object, which the provider needs.")
+    return arguments

@@ -1,0 +1,98 @@
+"""Output items, and the events in which each one's text is streamed."""
+
+from msgspec import Struct
+
+from sseproxy.events import Finish
+from sseproxy.jsontext import Json, present
+from sseproxy.model import Call, Native, Part, Refusal, Thinking
+from sseproxy.signatures import seal
+
+# By the type of what holds the text: its field, the stem of its events, and the stem of its part's events.
+_STREAMED = {
+    "output_text": ("text", "output_text", "content_part"),
+    "refusal": ("refusal", "refusal", "content_part"),
+    "summary_text": ("text", "reasoning_summary_text", "reasoning_summary_part"),
+    "function_call": ("arguments", "function_call_arguments", None),
+    "custom_tool_call": ("input", "custom_tool_call_input", None),
+}
+_PART_LISTS = {"message": "content", "reasoning": "summary"}
+_INCOMPLETE = {"length": "max_output_tokens", "filtered": "content_filter"}
+
+
+class Channel(Struct):
+    """One text of an item."""
+
+    holder: Json
+    place: Json
+    field: str
+    stem: str
+    part_stem: str | None
+
+    @property
+    def text(self) -> str:
+        return self.holder.get(self.field) or ""
+
+    def opening(self) -> list[tuple[str, Json]]:
+        added = self.place | {"part": self.holder | {self.field: ""}}
+        return [(f"{self.part_stem}.added", added)] if self.part_stem else []
+
+    def deltas(self) -> tuple[str, Json]:
+        return f"{self.stem}.delta", self.place | ({"logprobs": []} if self.stem == "output_text" else {})
+
+    def closing(self) -> list[tuple[str, Json]]:
+        done = self.deltas()[1] | present(name=self.holder.get("name")) | {self.field: self.text}
+        part_done = [(f"{self.part_stem}.done", self.place | {"part": self.holder})] if self.part_stem else []
+        return [(f"{self.stem}.done", done), *part_done]
+
+
+def channels(item: Json, index: int) -> list[Channel]:
+    place = {"item_id": item.get("id"), "output_index": index}
+    holders = [(item, place)]
+    if parts := _PART_LISTS.get(item["type"]):
+        holders = [(part, place | {f"{parts}_index": at}) for at, part in enumerate(item.get(parts) or ())]
+    return [Channel(holder, at, *_STREAMED[holder["type"]]) for holder, at in holders if holder["type"] in _STREAMED]
+
+
+def emptied(item: Json) -> Json:
+    """The item as it is announced."""
+    if parts := _PART_LISTS.get(item["type"]):
+        item = item | {parts: []}
+    elif item["type"] in _STREAMED:
+        item = item | {_STREAMED[item["type"]][0]: ""}
+    changes = {"status": "in_progress", "encrypted_content": None}
+    return item | {name: value for name, value in changes.items() if name in item}
+
+
+def item_of(part: Part, serial: str) -> Json:
+    if isinstance(part, Native):
+        return part.extra or {}
+    if isinstance(part, Thinking):
+        summary = [{"type": "summary_text", "text": part.text}] if part.text else []
+        signature = seal(part) if part.issuer else part.signature
+        return {"id": f"rs_{serial}", "type": "reasoning", "summary": summary, "encrypted_content": signature}
+    if isinstance(part, Call):
+        kind, field = ("custom_tool_call", "input") if part.custom else ("function_call", "arguments")
+        status = "incomplete" if part.input is None else "completed"
+        call = present(id=f"fc_{serial}", type=kind, call_id=part.id, name=part.name, namespace=part.namespace)
+        return call | {field: part.text, "status": status}
+    content: Json = {"type": "output_text", "text": part.text, "annotations": []}
+    if isinstance(part, Refusal):
+        content = {"type": "refusal", "refusal": part.text}
+    return {"id": f"msg_{serial}", "type": "message", "role": "assistant", "status": "completed", "content": [content]}
+
+
+def outcome(finish: Finish, output: list[Json]) -> Json:
+    """The fields of the response that are known only at the end."""
+    fields: Json = {"status": "completed", "output": output}
+    if finish.reason in _INCOMPLETE:
+        fields |= {"status": "incomplete", "incomplete_details": {"reason": _INCOMPLETE[finish.reason]}}
+    if tokens := finish.tokens:
+        fields["usage"] = {
+            "input_tokens": tokens.input,
+            "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": tokens.cache_write},
+            "output_tokens": tokens.output,
+            "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+            "total_tokens": tokens.input + tokens.output,
+        }
+    native = finish.extra or {}
+    return fields | native | {"output": native.get("output") or output}

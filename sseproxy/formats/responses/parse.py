@@ -1,0 +1,174 @@
+"""A Responses request, into the neutral model."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sseproxy.formats.openai.parse import Schema, custom_tool, json_output
+from sseproxy.formats.reading import attached, choose_tools, linked, new_request, typed, untranslatable
+from sseproxy.jsontext import Json, as_text
+from sseproxy.model import Call, Message, Part, Request, Result, Text, Tool, qualified, text_of
+from sseproxy.signatures import unseal
+
+_REFUSED = ("previous_response_id", "conversation", "prompt", "background", "top_logprobs")
+_HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search", "mcp_")
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
+
+
+class _Tool(Struct):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None
+    mode: str = "required"
+    tools: list[_Tool] | None = None
+
+
+class _Item(Struct):
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[_Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str = ""
+    output: str | list[_Part] | Json | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+    tools: list[Json] | None = None
+
+
+class _Format(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class _Text(Struct):
+    format: _Format | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class _Tools(Struct):
+    tools: list[_Tool] | None = None
+
+
+class _Body(_Tools):
+    input: str | list[_Item] = ""
+    instructions: str | None = None
+    tool_choice: str | _Tool | None = None
+    parallel_tool_calls: bool | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    reasoning: _Reasoning | None = None
+    text: _Text | None = None
+
+
+def parse(data: Json) -> Request:
+    body = typed(data, _Body)
+    request = new_request(data, body, _REFUSED)
+    request.system = [body.instructions or ""]
+    _declare(request, body.tools)
+    items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    for index, item in enumerate(items):
+        _item(request, item, f"input[{index}]")
+    _tool_choice(request, body.tool_choice)
+    request.parallel_calls, request.max_tokens = body.parallel_tool_calls, body.max_output_tokens
+    request.effort = body.reasoning.effort if body.reasoning else None
+    if body.text and body.text.format:
+        request.json_output = json_output(body.text.format.type, body.text.format)
+    if body.text and body.text.verbosity:
+        request.dropped.append("text.verbosity")
+    return request
+
+
+def _declare(request: Request, tools: list[_Tool] | None, namespace: str | None = None) -> None:
+    for index, each in enumerate(tools or ()):
+        if each.type == "namespace":
+            _declare(request, each.tools, each.name)
+            continue
+        if each.type == "custom":
+            tool = custom_tool(each.name, each.description, each.format)
+        elif each.type == "function":
+            tool = Tool(name=each.name, description=each.description, schema=each.parameters, strict=each.strict)
+        else:
+            request.dropped.append(f"tools[{index}]: {each.type}")
+            continue
+        tool.namespace = namespace
+        request.tools.append(tool)
+
+
+def _item(request: Request, item: _Item, where: str) -> None:
+    kind = item.type or ("message" if item.role else "item_reference")
+    if kind == "message":
+        parts = _parts(item.content, f"{where}.content")
+        if item.role in ("system", "developer") and all(isinstance(part, Text) for part in parts):
+            request.system.append(text_of(parts))
+        else:
+            request.messages.append(Message("assistant" if item.role == "assistant" else "user", parts))
+    elif kind in ("function_call", "custom_tool_call"):
+        arguments = {"input": item.input} if kind == "custom_tool_call" else item.arguments or ""
+        text = arguments if isinstance(arguments, str) else as_text(arguments)
+        call = Call(id=item.call_id or "", name=item.name or "", namespace=item.namespace, text=text)
+        request.messages.append(Message("assistant", [call]))
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        result = Result(id=item.call_id, parts=_parts(item.output, f"{where}.output"))
+        request.messages.append(Message("user", [result]))
+    elif kind == "reasoning":
+        shown = item.summary or (item.content if isinstance(item.content, list) else [])
+        thoughts = unseal(item.encrypted_content, "\n\n".join(part.text or "" for part in shown))
+        request.messages.append(Message("assistant", [*thoughts]))
+    elif kind == "additional_tools" or kind.startswith(_HOSTED):
+        if kind in ("additional_tools", "tool_search_output"):
+            _declare(request, typed({"tools": item.tools}, _Tools).tools)
+        else:
+            request.dropped.append(kind)  # what a hosted tool did; the text that it led to stays
+    else:
+        raise untranslatable(where, kind)
+
+
+def _parts(content: str | list[_Part] | Json | None, where: str) -> list[Part]:
+    if isinstance(content, list):
+        return [_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
+    return [Text(text=as_text(content) if isinstance(content, dict) else content or "")]
+
+
+def _part(part: _Part, where: str) -> Part:
+    if part.type in ("input_text", "output_text", "text", "refusal"):
+        return Text(text=part.text or part.refusal or "")
+    if part.type == "input_image":
+        return linked(part.image_url, "image/jpeg", where)
+    if part.type == "input_file" and part.file_url:
+        return linked(part.file_url, "application/pdf", where, part.filename)
+    if part.type == "input_file":
+        return attached(part.file_data, where, part.filename)
+    raise untranslatable(where, part.type)
+
+
+def _tool_choice(request: Request, choice: str | _Tool | None) -> None:
+    if isinstance(choice, str):
+        choose_tools(request, choice, "tool_choice")
+    elif choice:
+        choose_tools(request, choice.mode, "tool_choice")
+        for tool in choice.tools or [choice]:
+            if tool.type not in ("function", "custom"):
+                raise untranslatable("tool_choice", tool.type)
+            request.allowed_tools.append(qualified(tool.namespace, tool.name))

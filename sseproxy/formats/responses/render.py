@@ -1,0 +1,87 @@
+"""The neutral request, for a Responses provider."""
+
+from sseproxy.formats.base import Destination
+from sseproxy.formats.openai.render import effort, function, json_schema
+from sseproxy.formats.reading import untranslatable
+from sseproxy.jsontext import Json, present
+from sseproxy.model import Call, Media, Message, Part, Request, Result, Thinking, text_of
+from sseproxy.patterns import matches
+
+MIN_OUTPUT_TOKENS = 16
+
+
+def render(request: Request, to: Destination) -> Json:
+    if request.stop:
+        raise untranslatable(request.stop_field)
+    items: list[Json] = []
+    for message in request.messages:
+        items += _user(message) if message.role == "user" else _assistant(message)
+    forced = request.forced_tool
+    body = present(
+        instructions="\n\n".join(request.system) or None,
+        input=items,
+        # Left out, `strict` means true here, and the model would fill every optional property.
+        tools=[{"type": "function", "strict": False} | function(tool) for tool in request.tools] or None,
+        tool_choice={"type": "function", "name": forced} if forced else request.tool_choice,
+        parallel_tool_calls=request.parallel_calls,
+    )
+    if to.operation == "count":
+        return body
+    if output := request.json_output:
+        wanted = {"type": "json_schema", **json_schema(output)} if output.schema else {"type": "json_object"}
+        body["text"] = {"format": wanted}
+    if request.max_tokens:
+        body["max_output_tokens"] = max(request.max_tokens, MIN_OUTPUT_TOKENS)
+        if request.max_tokens < MIN_OUTPUT_TOKENS:
+            request.dropped.append(f"output limit below {MIN_OUTPUT_TOKENS}")
+    level = effort(request, to)
+    if not matches(to.model, to.quirks.no_reasoning_models):
+        body["include"] = ["reasoning.encrypted_content"]
+        if level or request.budget:
+            body["reasoning"] = present(effort=level, summary=None if level == "none" else "auto")
+    return body | {"store": False} | request.take_sampling("temperature", "top_p")
+
+
+def _user(message: Message) -> list[Json]:
+    items = [
+        {"type": "function_call_output", "call_id": part.id, "output": _output(part)}
+        for part in message.parts
+        if isinstance(part, Result)
+    ]
+    content = [_part(part) for part in message.parts if not isinstance(part, Result)]
+    return [*items, {"type": "message", "role": "user", "content": content}] if content else items
+
+
+def _output(result: Result) -> str | list[Json]:
+    if any(isinstance(part, Media) for part in result.parts):
+        return list(map(_part, result.parts))
+    return result.flagged(text_of(result.parts))
+
+
+def _part(part: Part) -> Json:
+    if not isinstance(part, Media):
+        return {"type": "input_text", "text": part.text}
+    if part.is_image:
+        return {"type": "input_image", "image_url": part.link, "detail": "auto"}
+    if not part.is_pdf:
+        raise untranslatable(part.field, part.mime)
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    return {"type": "input_file", "filename": part.name or "document.pdf", "file_data": part.link}
+
+
+def _assistant(message: Message) -> list[Json]:
+    items: list[Json] = []
+    for part in message.parts:
+        if isinstance(part, Call):
+            arguments = part.text or "{}"
+            items.append({"type": "function_call", "call_id": part.id, "name": part.name, "arguments": arguments})
+        elif not isinstance(part, Thinking):
+            content = [{"type": "output_text", "text": part.text, "annotations": []}]
+            items.append({"type": "message", "role": "assistant", "content": content})
+        elif part.signature:
+            summary = [{"type": "summary_text", "text": part.text}] if part.text else []
+            items.append(present(type="reasoning", id=part.id, summary=summary, encrypted_content=part.signature))
+    while items and items[-1]["type"] == "reasoning":  # it is refused without the item that it led to
+        items.pop()
+    return items

@@ -1,0 +1,88 @@
+"""Bodies that are not server-sent events: one JSON value, or Gemini's streamed JSON array."""
+
+import re
+
+from sseproxy.errors import bad_answer
+from sseproxy.framing.frame import DONE, Frame, Shape, too_large
+
+_BETWEEN_ELEMENTS = re.compile(rb"[\s,\[]*")
+_STRUCTURE = re.compile(rb'[{}"]')
+_INSIDE_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
+
+
+class BodyReader:
+    def __init__(self, limit: int, repairs: list[str]) -> None:
+        self._limit, self._repairs = limit, repairs
+        self._body = bytearray()
+
+    def feed(self, data: bytes, frames: list[Frame]) -> None:
+        self._body += data
+        if len(self._body) > self._limit:
+            raise too_large(self._limit)
+
+    def flush(self, frames: list[Frame]) -> None:
+        body, self._body = bytes(self._body), bytearray()
+        value, brace, rest = body.rpartition(b"}")
+        if DONE in rest and not rest.replace(DONE, b"").replace(b"data:", b"").strip():
+            self._repairs.append("done_after_json_dropped")
+            body = value + brace
+        if body:
+            frames.append(Frame(body, body, shape=Shape.BODY))
+
+
+class ArrayReader:
+    """An element's `raw` starts with the bracket or comma before it."""
+
+    def __init__(self, limit: int, repairs: list[str]) -> None:
+        self._limit, self._repairs = limit, repairs
+        self._buffer = bytearray()
+        self._scanned = 0
+        self._depth = 0
+        self._in_string = False
+
+    def feed(self, data: bytes, frames: list[Frame]) -> None:
+        self._buffer += data
+        while shape := self._scan():
+            if self._scanned > self._limit:
+                raise too_large(self._limit)
+            raw = bytes(self._buffer[: self._scanned])
+            del self._buffer[: self._scanned]
+            self._scanned = 0
+            frames.append(Frame(raw, raw[raw.index(b"{") :] if shape is Shape.ELEMENT else None, shape=shape))
+        if len(self._buffer) > self._limit:
+            raise too_large(self._limit)
+
+    def flush(self, frames: list[Frame]) -> None:
+        if self._depth:
+            self._repairs.append("partial_frame_dropped")
+
+    def _scan(self) -> Shape | None:
+        """Move on to the end of the next frame, if it has come."""
+        buffer = self._buffer
+        while self._scanned < len(buffer):
+            if self._in_string:
+                self._skip(_INSIDE_STRING)
+                if not buffer.startswith(b'"', self._scanned):
+                    return None
+                self._scanned, self._in_string = self._scanned + 1, False
+                continue
+            if not self._depth:
+                self._skip(_BETWEEN_ELEMENTS)
+                if buffer.startswith(b"]", self._scanned):
+                    self._scanned += 1
+                    return Shape.BRACKET
+                if not b"{".startswith(buffer[self._scanned : self._scanned + 1]):
+                    raise bad_answer("sent a JSON array that holds something other than objects")
+            found = _STRUCTURE.search(buffer, self._scanned)
+            self._scanned = found.end() if found else len(buffer)
+            if found and found[0] == b'"':
+                self._in_string = True
+            elif found:
+                self._depth += 1 if found[0] == b"{" else -1
+                if not self._depth:
+                    return Shape.ELEMENT
+        return None
+
+    def _skip(self, pattern: re.Pattern[bytes]) -> None:
+        if found := pattern.match(self._buffer, self._scanned):
+            self._scanned = found.end()

@@ -1,0 +1,28 @@
+"""A token count for providers that have no counter. It is an answer to the client, never reported usage."""
+
+from math import ceil
+
+from sseproxy.jsontext import as_text
+from sseproxy.model import Call, Media, Part, Request, Result
+
+BYTES_PER_TOKEN = 4
+PER_MESSAGE = 4
+PER_ATTACHMENT = 1500  # about one large image or one page
+
+
+def estimate(request: Request) -> int:
+    tools = [as_text([tool.name, tool.description, tool.schema]) for tool in request.tools]
+    fixed = sum(map(_text, [*request.system, *tools]))
+    return fixed + sum(PER_MESSAGE + sum(map(_part, message.parts)) for message in request.messages)
+
+
+def _part(part: Part) -> int:
+    if isinstance(part, Media):
+        return PER_ATTACHMENT
+    if isinstance(part, Result):
+        return PER_MESSAGE + sum(map(_part, part.parts))
+    return _text(part.text) + (_text(part.name) if isinstance(part, Call) else 0)
+
+
+def _text(text: str) -> int:
+    return ceil(len(text.encode(errors="surrogatepass")) / BYTES_PER_TOKEN)

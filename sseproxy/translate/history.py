@@ -1,0 +1,121 @@
+"""Gives a conversation the shape that every provider demands."""
+
+from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any
+
+from sseproxy.errors import ApiError, bad_request
+from sseproxy.formats.reading import attached, inline, linked
+from sseproxy.jsontext import as_text, loads
+from sseproxy.model import Call, Media, Message, Part, Request, Result, Text, Thinking, qualified
+
+NO_RESULT = "No result was given for this call."
+
+
+def tidy(request: Request, issuer: str) -> None:
+    request.system = [text for text in request.system if text.strip()]
+    turns = _merged(request, issuer)
+    if not any(not isinstance(part, Thinking) for turn in turns for part in turn.parts):
+        if not request.system:
+            raise ApiError(400, "The request has no message with any content.")
+        turns, request.system = [Message("user", [Text(text=text) for text in request.system])], []
+    if turns[-1].role == "assistant" and any(isinstance(part, Call) for part in turns[-1].parts):
+        turns.append(Message("user", []))
+    calls: list[Call] = []
+    for turn in turns:
+        if turn.role == "user":
+            turn.parts = _answered(calls, turn.parts)
+        calls = [part for part in turn.parts if isinstance(part, Call)]
+    request.messages = turns
+    _settle_tools(request)
+
+
+def _merged(request: Request, issuer: str) -> list[Message]:
+    """Turns that alternate, with no empty text and no reasoning that another provider signed."""
+    turns: list[Message] = []
+    for message in request.messages:
+        for part in message.parts:
+            role = message.role
+            if isinstance(part, Text):
+                if not part.text or part.text.isspace():
+                    continue
+            elif isinstance(part, Thinking):
+                if part.issuer != issuer and (part.signature or part.issuer):
+                    request.dropped.append("reasoning from another provider")
+                    continue
+                role = "assistant"
+            elif isinstance(part, Media):
+                part = part if role == "user" else _note(part)
+            else:
+                role = "assistant" if isinstance(part, Call) else "user"
+            if not turns or turns[-1].role != role:
+                turns.append(Message(role, []))
+            turns[-1].parts.append(part)
+    return turns
+
+
+def _answered(calls: list[Call], parts: list[Part]) -> list[Part]:
+    """One result for each call, first and in the calls' order. A result without a call stays as text."""
+    results = [Result(id=call.id, name=call.name, parts=[Text(text=NO_RESULT)]) for call in calls]
+    waiting: defaultdict[str | None, deque[Result]] = defaultdict(deque)
+    for result in results:
+        waiting[result.id].append(result)
+    rest: list[Part] = []
+    for part in parts:
+        if not isinstance(part, Result):
+            rest.append(part)
+        elif waiting[part.id]:
+            result = waiting[part.id].popleft()
+            result.parts, result.is_error = _result_parts(part), part.is_error
+        else:
+            rest += [Text(text=f"Result of {part.name or 'a tool call'}:"), *_result_parts(part)]
+    return [*results, *rest]
+
+
+def _result_parts(result: Result) -> list[Part]:
+    parts = [each for part in result.parts for each in _unpacked(part)]
+    return [
+        _note(part) if isinstance(part, Media) and not (part.is_image or (part.is_pdf and part.data)) else part
+        for part in parts
+        if isinstance(part, Media) or (isinstance(part, Text) and part.text.strip())
+    ]
+
+
+def _unpacked(part: Part) -> list[Part]:
+    """Some clients send a result's list of parts as JSON text, where a model would read base64 as words."""
+    if part.text.startswith("[") and ("base64" in part.text or '"mimeType"' in part.text):
+        with suppress(ValueError, LookupError, TypeError, AttributeError, ApiError):
+            parts = list(map(_packed_part, loads(part.text)))
+            if any(isinstance(each, Media) for each in parts):
+                return parts
+    return [part]
+
+
+def _packed_part(item: Any) -> Part:
+    kind, where = item["type"], "a tool result"
+    if kind in ("input_image", "image_url"):
+        url = item["image_url"]
+        return linked(url if isinstance(url, str) else url["url"], "image/jpeg", where)
+    if kind == "input_file":
+        return attached(item["file_data"], where, item.get("filename"))
+    if kind in ("image", "document"):
+        source = item.get("source", item)
+        return inline(source.get("media_type") or source["mimeType"], source["data"], where)
+    return Text(text=item["text"] if isinstance(item.get("text"), str) else as_text(item))
+
+
+def _note(media: Media) -> Text:
+    return Text(text=f"[An attachment ({media.url or media.mime}) could not be passed on.]")
+
+
+def _settle_tools(request: Request) -> None:
+    tools = {qualified(tool.namespace, tool.name): tool for tool in request.tools}
+    if request.allowed_tools and not request.forced_tool:
+        tools = {name: tools[name] for name in request.allowed_tools if name in tools}
+    if request.tool_choice == "required" and (not tools or (request.forced_tool and request.forced_tool not in tools)):
+        raise bad_request(
+            "tool_choice", "forces a tool that is not a declared function, so this provider cannot call it."
+        )
+    request.tools = list(tools.values())
+    if not tools:
+        request.tool_choice = request.parallel_calls = None

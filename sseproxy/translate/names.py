@@ -1,0 +1,63 @@
+"""Tool names and call ids that a provider accepts. Each alias is a pure function of its original."""
+
+import re
+from collections import Counter
+from hashlib import sha256
+from string import ascii_letters, digits
+
+from sseproxy.formats.base import Wire
+from sseproxy.model import Call, Request, Result, Tool, qualified
+from sseproxy.quirks import Quirks
+
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_ALPHABET = ascii_letters + digits
+
+
+class Aliases:
+    def __init__(self, wire: Wire, quirks: Quirks) -> None:
+        self._wire, self._short_ids = wire, quirks.short_call_ids
+        self._originals: dict[str, Tool] = {}
+
+    def apply(self, request: Request) -> None:
+        """Rename in a tidy request, where results follow their calls in order."""
+        for tool in request.tools:
+            alias = self._name(qualified(tool.namespace, tool.name))
+            self._originals[alias] = Tool(name=tool.name, namespace=tool.namespace, custom=tool.custom)
+            tool.name = alias
+        request.allowed_tools = list(map(self._name, request.allowed_tools))
+        seen: Counter[str] = Counter()
+        calls: list[Call] = []
+        for message in request.messages:
+            for call, result in zip(calls, message.parts, strict=False):
+                if isinstance(result, Result):
+                    result.id, result.name = call.id, call.name
+            calls = [part for part in message.parts if isinstance(part, Call)]
+            if calls and not self._wire.unique_call_ids:
+                seen.clear()
+            for call in calls:
+                seen[call.id] += 1
+                call.id, call.name = (
+                    self._id(call.id, seen[call.id]),
+                    self._name(qualified(call.namespace, call.name)),
+                )
+
+    def restore(self, call: Call) -> None:
+        if tool := self._originals.get(call.name):
+            call.name, call.namespace, call.custom = tool.name, tool.namespace, tool.custom
+
+    def _name(self, name: str) -> str:
+        if self._wire.tool_name.fullmatch(name):
+            return name
+        readable = re.sub(r"[^\w-]", "_", name[:25] + name[25:][-25:], flags=re.ASCII)
+        return f"{'' if readable[:1].isalpha() else '_'}{readable}_{_digest(name, 12)}"
+
+    def _id(self, call_id: str, occurrence: int) -> str:
+        if occurrence == 1 and (_SHORT_ID if self._short_ids else self._wire.call_id).fullmatch(call_id):
+            return call_id
+        original = f"{occurrence}:{call_id}"
+        return _digest(original, 9) if self._short_ids else f"call_{_digest(original, 24)}"
+
+
+def _digest(text: str, length: int) -> str:
+    digest = sha256(text.encode(errors="surrogatepass")).digest()
+    return "".join(_ALPHABET[byte % len(_ALPHABET)] for byte in digest[:length])

@@ -1,0 +1,83 @@
+"""A provider's reply, whose lines come from requests' `iter_lines`."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from operator import add
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+import requests
+
+from sseproxy.errors import ApiError, worth_hiding
+from sseproxy.upstream import internals
+from sseproxy.upstream.sources import READ_SIZE, Connected, Failed, Ready, Source
+
+_KEY_HEADER = re.compile("authorization|key|token", re.IGNORECASE)
+_LINE_ENDING = re.compile(rb"\r\n?|\n")
+
+
+class Reply(requests.Response):
+    """Left alone, `iter_lines` waits for 512 bytes, is quadratic in a line's length and invents a blank line
+    where a read splits CRLF. Fed only whole lines, one read at a time, it does none of that.
+    """
+
+    def __init__(self, source: Source, read_timeout: float | None = None) -> None:
+        super().__init__()
+        self.source, self.read_timeout = source, read_timeout
+        self._whole_lines = b""
+
+    @classmethod
+    def of(cls, response: requests.Response) -> "Reply":
+        """Take over a response that requests made in its usual way."""
+        source: Source
+        timeout = None
+        if (content := internals.loaded_content(response)) is not None:
+            source = Ready(iter([content]))
+        elif taken := internals.take_socket(response):
+            sock, timeout, ahead = taken
+            source = Connected(sock, ahead, response.close)
+        elif hasattr(response.raw, "release_conn"):
+            source = Ready(iter(partial(response.raw.read1, READ_SIZE, decode_content=True), b""), response.close)
+        else:
+            source = Ready(response.iter_content(READ_SIZE), response.close)
+        source.head.begin(response.status_code, {name.lower(): value for name, value in response.headers.items()})
+        reply = cls(source, timeout)
+        reply.status_code, reply.request = response.status_code, response.request
+        return reply
+
+    @classmethod
+    def holding(cls, *pieces: bytes, status: int = 200) -> "Reply":
+        source = Ready(filter(None, pieces))
+        source.head.begin(status, {})
+        return cls(source)
+
+    @classmethod
+    def failing(cls, error: ApiError) -> "Reply":
+        return cls(Failed(error))
+
+    def __bool__(self) -> bool:
+        return True  # a Response judges its status here, which may not have come yet
+
+    def split_lines(self, whole_lines: bytes) -> list[bytes]:
+        """`iter_lines` drops line endings. They are put back, so that passthrough stays exact."""
+        self._whole_lines = whole_lines
+        if b"\r" in whole_lines:
+            return list(map(add, self.iter_lines(), _LINE_ENDING.findall(whole_lines)))
+        return [line + b"\n" for line in self.iter_lines()]
+
+    def iter_content(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        whole_lines, self._whole_lines = self._whole_lines, b""
+        return iter((whole_lines,))
+
+    def close(self) -> None:
+        self.source.close()
+
+
+def keys_sent(response: requests.Response) -> tuple[str, ...]:
+    """The keys in the request behind a response, so that an error which repeats one can be cleaned."""
+    if not response.request:
+        return ()
+    values = [str(value) for name, value in response.request.headers.items() if _KEY_HEADER.search(name)]
+    values += parse_qs(urlsplit(response.request.url or "").query).get("key", [])
+    return worth_hiding(value.rpartition(" ")[2] for value in values)

@@ -1,0 +1,1 @@
+"""The WSGI side. This package alone imports Werkzeug."""

@@ -1,0 +1,42 @@
+"""What the WSGI server reveals beyond the standard: the client's socket, and that it is shutting down."""
+
+import socket
+import sys
+import time
+from math import inf
+from typing import Any
+from wsgiref.types import WSGIEnvironment
+
+KILL_MARGIN = 3  # seconds for noticing the signal and writing the error endings
+
+
+def client_socket(environ: WSGIEnvironment, send_timeout: float) -> socket.socket | None:
+    """Without a time-out, a client that stops reading would hold its thread for ever."""
+    sock = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+    if not isinstance(sock, socket.socket):
+        return None
+    sock.settimeout(send_timeout)
+    return sock
+
+
+class Drain:
+    """Gunicorn kills a stopping worker after `graceful_timeout`. Streams must have their endings by then."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._worker: Any = None
+        self._since: float | None = None
+
+    def attach(self, environ: WSGIEnvironment | None = None) -> None:
+        """Gunicorn tells an app nothing of its worker, which is however always up the stack."""
+        frame = None if self._worker or (environ and "gunicorn.socket" not in environ) else sys._getframe()
+        while frame and not self._worker:
+            if frame.f_globals.get("__name__", "").startswith("gunicorn.workers."):
+                self._worker = frame.f_locals.get("self")
+            frame = frame.f_back
+
+    def stop_at(self) -> float:
+        if not self._worker or self._worker.alive:
+            return inf
+        self._since = self._since or time.monotonic()
+        return self._since + min(self.timeout, float(self._worker.cfg.graceful_timeout) - KILL_MARGIN)

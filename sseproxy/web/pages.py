@@ -1,0 +1,79 @@
+"""Everything that is not a POST: health, model lists, metrics, the status page and CORS."""
+
+import re
+
+from werkzeug import Request, Response
+
+from sseproxy import formats
+from sseproxy.errors import ApiError
+from sseproxy.formats.base import VERSION, Wire
+from sseproxy.jsontext import Json, dumps
+from sseproxy.ops import Operations
+from sseproxy.routing import Router
+from sseproxy.web.access import Access
+
+_MODELS = re.compile(VERSION + "/models(/(?P<name>.+))?")
+_ADMIN_PATHS = ("", "/metrics")
+
+
+def respond(request: Request, path: str, router: Router, access: Access, operations: Operations) -> Response:
+    routed = formats.routed(path)
+    wire = (routed[0] if routed else formats.guessed(path, request.headers.get)).wire
+    try:
+        access.guard(request)
+        if request.method == "OPTIONS" and access.allowed_origin(request):
+            return Response(status=204)
+        if path == "/healthz":
+            return _json({"status": "ok"})
+        if request.method in ("GET", "HEAD") and path in _ADMIN_PATHS:
+            access.require_admin(request)
+            return _metrics(operations) if path else _status_page(request, operations)
+        key = access.key_of(request)
+        if routed and "websocket" in request.headers.get("upgrade", "").lower():
+            raise ApiError(426, "WebSockets are not offered. Use POST.")  # on which Codex falls back at once
+        if routed:
+            raise ApiError(405, f"{request.method} is not allowed here. Use POST.")
+        if request.method in ("GET", "HEAD") and (models := _MODELS.fullmatch(path)):
+            return _json(_models(wire, models["name"], router, access, key))
+        raise no_route(request)
+    except ApiError as error:
+        headers = {"allow": "POST"} if error.status == 405 else {}
+        if error.status == 401 and path in _ADMIN_PATHS:
+            headers["www-authenticate"] = 'Basic realm="sseproxy: any name, and an admin key as the password"'
+        return Response(wire.error_json(error), error.status, headers, content_type="application/json")
+
+
+def no_route(request: Request) -> ApiError:
+    return ApiError(404, f"There is no route {request.method} {request.path[:200]}.")
+
+
+def allow_origin(response: Response, request: Request, origin: str) -> None:
+    response.headers["access-control-allow-origin"] = origin
+    response.headers["access-control-expose-headers"] = "*"
+    response.vary.add("Origin")
+    if request.method == "OPTIONS":
+        response.headers["access-control-allow-methods"] = "GET, POST"
+        response.headers["access-control-allow-headers"] = request.headers.get("access-control-request-headers", "")
+
+
+def _models(wire: Wire, name: str | None, router: Router, access: Access, key: str | None) -> Json:
+    if not name:
+        return wire.model_list([wire.model_entry(each) for each in router.listed() if access.may_use(key, each)])
+    if not access.may_use(key, name):
+        raise ApiError(403, f"This key may not use the model `{name}`.")
+    router.targets(name, None)  # raises for an unknown one
+    return wire.model_entry(name)
+
+
+def _metrics(operations: Operations) -> Response:
+    body, content_type = operations.metrics()
+    return Response(body, content_type=content_type)
+
+
+def _status_page(request: Request, operations: Operations) -> Response:
+    headers = {"content-security-policy": operations.PAGE_POLICY, "cache-control": "no-store"}
+    return Response(operations.page(request.root_url.rstrip("/")), headers=headers, mimetype="text/html")
+
+
+def _json(body: Json) -> Response:
+    return Response(dumps(body), content_type="application/json")
