@@ -39,11 +39,7 @@ def _key(_context: click.Context, _parameter: click.Parameter, variable: str | N
     help="Check only this format. May be repeated.",
 )
 @click.option(
-    "--timeout",
-    type=click.IntRange(1, 3600),
-    default=60,
-    show_default=True,
-    help="Seconds to wait for an answer.",
+    "--timeout", type=click.IntRange(1, 3600), default=60, show_default=True, help="Seconds to wait for an answer."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def check(url: str, model: str, key: str | None, formats: tuple[str, ...], timeout: int, as_json: bool) -> None:

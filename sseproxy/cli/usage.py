@@ -15,9 +15,7 @@ _DAY = click.DateTime(["%Y-%m-%d"])
 
 
 @click.command()
-@click.option(
-    "--config", metavar="FILE", envvar="SSEPROXY_CONFIG", help="Read the ledger that this file names."
-)
+@click.option("--config", metavar="FILE", envvar="SSEPROXY_CONFIG", help="Read the ledger that this file names.")
 @click.option("--ledger", metavar="FILE|URL", help="Read this ledger instead.")
 @click.option(
     "--by",

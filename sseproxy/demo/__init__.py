@@ -98,11 +98,7 @@ def _gateway(on_complete: Callable[[Record], None], port: int = 0) -> Iterator[t
             f"scripted-{format}": {"format": format, "base_url": provider_url + path}
             for format, path in _BASE_PATHS.items()
         }
-        models = {
-            "claude-*": "scripted-anthropic/*",
-            "gemini-*": "scripted-gemini/*",
-            "*": "scripted-openai/*",
-        }
+        models = {"claude-*": "scripted-anthropic/*", "gemini-*": "scripted-gemini/*", "*": "scripted-openai/*"}
         config = Config.from_dict({"server": {"ledger": False}, "providers": providers, "models": models})
         with serving(Gateway(config, on_complete=on_complete), port=port) as gateway_port:
             yield provider_url, f"http://127.0.0.1:{gateway_port}"

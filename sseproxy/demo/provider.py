@@ -35,10 +35,7 @@ def scripted_provider(environ: WSGIEnvironment, start_response: StartResponse) -
 
 def _stream(format: str, model: str) -> tuple[str, list[bytes]]:
     _, frames = script.answer(format)
-    if model == "missing-done" and format in (
-        "openai",
-        "anthropic",
-    ):  # the others have no separate terminator
+    if model == "missing-done" and format in ("openai", "anthropic"):  # the others have no separate terminator
         del frames[-1]
     elif model == "extra-done":
         frames[-1] += script.DONE  # in one write, or the gateway may have closed before it comes

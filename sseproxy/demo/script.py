@@ -67,12 +67,7 @@ def _responses() -> tuple[Json, list[bytes]]:
 
 def _anthropic() -> tuple[Json, list[bytes]]:
     usage = {"input_tokens": _INPUT_TOKENS, "output_tokens": _OUTPUT_TOKENS}
-    begun = _HEAD | {
-        "type": "message",
-        "role": "assistant",
-        "content": [],
-        "usage": usage | {"output_tokens": 0},
-    }
+    begun = _HEAD | {"type": "message", "role": "assistant", "content": [], "usage": usage | {"output_tokens": 0}}
     stop = {"stop_reason": "end_turn", "stop_sequence": None}
     return begun | stop | {"content": [{"type": "text", "text": TEXT}], "usage": usage}, [
         _event("message_start", message=begun),

@@ -128,9 +128,7 @@ class Journal:
                 yield self._ledger
             except LedgerError as error:
                 if str(error) != self.problem:
-                    log.error(
-                        "The ledger is failing; requests go on and their rows wait in memory: %s", error
-                    )
+                    log.error("The ledger is failing; requests go on and their rows wait in memory: %s", error)
                 self.problem = str(error)
                 self._ledger.close()
                 raise

@@ -33,9 +33,7 @@ def rates(vendor: str, name: str, day: float) -> list[tuple[int, int, dict[str, 
 
 def tiers(prices: ModelPrice) -> list[tuple[int, dict[str, float]]]:
     """Some models cost more for every token once the prompt passes a length."""
-    listed = {
-        ours: price for ours, theirs in FIELDS.items() if (price := getattr(prices, theirs)) is not None
-    }
+    listed = {ours: price for ours, theirs in FIELDS.items() if (price := getattr(prices, theirs)) is not None}
     starts = {tier.start for price in listed.values() for tier in getattr(price, "tiers", ())}
     return [
         (above, {"input": 0, "output": 0} | {field: amount(price, above) for field, price in listed.items()})

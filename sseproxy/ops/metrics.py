@@ -113,9 +113,7 @@ class Metrics:
         for file in set(self._file.parent.glob("*.json")) - {self._file} if self._file else ():
             with suppress(OSError, msgspec.DecodeError):
                 alive = time.time() - file.stat().st_mtime < STALE_SECONDS
-                for each, value in msgspec.json.decode(
-                    file.read_bytes(), type=list[tuple[tuple[str, ...], float]]
-                ):
+                for each, value in msgspec.json.decode(file.read_bytes(), type=list[tuple[tuple[str, ...], float]]):
                     if alive or each[0] not in GAUGES:
                         numbers[each] += value
         return numbers

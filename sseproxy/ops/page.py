@@ -13,18 +13,7 @@ from typing import TYPE_CHECKING, Any
 from sseproxy.config import Config
 from sseproxy.ops.journal import Journal
 from sseproxy.ops.ledger import Ledger, LedgerError
-from sseproxy.ops.ledger.totals import (
-    DAY,
-    ENDINGS,
-    HOUR,
-    Series,
-    Totals,
-    added,
-    day_of,
-    dollars,
-    hour_of,
-    month_of,
-)
+from sseproxy.ops.ledger.totals import DAY, ENDINGS, HOUR, Series, Totals, added, day_of, dollars, hour_of, month_of
 from sseproxy.version import __version__
 
 if TYPE_CHECKING:
@@ -59,9 +48,7 @@ def render(config: Config, journal: Journal, cooling: dict[str, float], streams:
             figures = _figures(config, ledger, now)
     except LedgerError as error:
         figures, problem = {}, str(error)
-    example = next(
-        (name for name in config.models if "*" not in name), f"{next(iter(config.providers))}/MODEL"
-    )
+    example = next((name for name in config.models if "*" not in name), f"{next(iter(config.providers))}/MODEL")
     template = _templates().get_template("page.html")
     return template.render(
         figures,
@@ -95,9 +82,7 @@ def _figures(config: Config, ledger: Ledger, now: float) -> dict[str, Any]:
         "latest_attempts": by("provider", "attempts", hours[-2:]),
         "models": sorted(models.items(), key=lambda each: (-each[1].usd, -each[1].requests))[:TOP],
         "keys": dict.fromkeys(config.keys, Totals()) | by("key", "days", days),
-        "spent": {
-            key: (ledger.spent((days[-1], key)), ledger.spent((month_of(now), key))) for key in config.keys
-        },
+        "spent": {key: (ledger.spent((days[-1], key)), ledger.spent((month_of(now), key))) for key in config.keys},
         "recent": ledger.recent(RECENT),
     }
 

@@ -84,9 +84,7 @@ class Prices:
         self._rates[question] = rates
         if not rates and any(key.usd_per_month is not None for key in self._config.keys.values()):
             target = "/".join(question[:2])
-            log.warning(
-                "%r has no price, so it does not count toward usd_per_month; add it to [prices]", target
-            )
+            log.warning("%r has no price, so it does not count toward usd_per_month; add it to [prices]", target)
         return rates
 
 

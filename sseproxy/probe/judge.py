@@ -10,12 +10,7 @@ from sseproxy.probe.fetch import Answer
 
 DONE = "[DONE]"
 
-_ENDINGS = {
-    "openai": DONE,
-    "responses": "response.completed",
-    "anthropic": "message_stop",
-    "gemini": "finishReason",
-}
+_ENDINGS = {"openai": DONE, "responses": "response.completed", "anthropic": "message_stop", "gemini": "finishReason"}
 _ANSWER_FIELDS = {
     "openai": ("choices",),
     "responses": ("output",),

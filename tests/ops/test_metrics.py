@@ -24,9 +24,7 @@ def test_a_request_is_counted_under_the_providers_it_tried(operations):
     ops.record(record(provider="unpriced", first_output_seconds=1))
     text, content_type = ops.metrics()
     assert content_type.startswith("text/plain")
-    assert (
-        metric(text, "requests_total", provider="paid", format="openai", status="200", ending="repaired") == 1
-    )
+    assert metric(text, "requests_total", provider="paid", format="openai", status="200", ending="repaired") == 1
     assert metric(text, "attempts_total", provider="down", ending="failed") == 1
     assert metric(text, "fallbacks_total") == metric(text, "fallbacks_total", provider="down") == 1
     assert metric(text, "repairs_total", provider="paid", repair="mended") == 1

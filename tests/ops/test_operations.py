@@ -22,9 +22,7 @@ def run(program, folder):
     ("setting", "standalone", "files"),
     [(None, True, ["sseproxy.db"]), (None, False, []), (True, False, ["sseproxy.db"]), (False, True, [])],
 )
-def test_a_file_is_written_only_if_standalone_or_asked(
-    operations, tmp_path, monkeypatch, setting, standalone, files
-):
+def test_a_file_is_written_only_if_standalone_or_asked(operations, tmp_path, monkeypatch, setting, standalone, files):
     monkeypatch.chdir(tmp_path)
     ops = operations(setting, standalone=standalone)
     ops.record(record("seen-on-the-page"))

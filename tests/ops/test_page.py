@@ -60,9 +60,7 @@ def test_the_page_shows_health_budgets_and_attempts(operations, location):
         assert line in text_of(page, "providers")
     assert "team $0.2000 of $5.00 this month 3 360 >$0.2000" in text_of(page, "keys")
     assert "unpriced/m 1 120 unknown" in text_of(page, "models")
-    assert re.search(
-        r"Repairs: mended.*failed openai/x . 503 .* Overloaded clean paid/m", text_of(page, "recent")
-    )
+    assert re.search(r"Repairs: mended.*failed openai/x . 503 .* Overloaded clean paid/m", text_of(page, "recent"))
     assert made_up_key("TEAM_KEY") not in page
 
 
@@ -94,9 +92,7 @@ def test_in_a_browser_it_fits_copies_and_runs_nothing_foreign(operations, tmp_pa
             self.send_response(200)
             self.send_header("Content-Type", "text/html; charset=utf-8")
             if self.path == "/llm/":
-                self.send_header(
-                    "Content-Security-Policy", Operations.PAGE_POLICY.partition("frame-ancestors")[0]
-                )
+                self.send_header("Content-Security-Policy", Operations.PAGE_POLICY.partition("frame-ancestors")[0])
             self.end_headers()
             self.wfile.write((ops.page("http://127.0.0.1/llm") if self.path == "/llm/" else FRAMES).encode())
 

@@ -35,9 +35,7 @@ def test_list_prices_agree_with_the_price_package(operations, file):
             input_tokens=each.input_tokens, output_tokens=100, cache_read_tokens=600, cache_write_tokens=300
         )
         when = datetime.fromtimestamp(each.started_at, UTC)
-        listed = genai_prices.calc_price(
-            usage, each.model, provider_id=each.provider, genai_request_timestamp=when
-        )
+        listed = genai_prices.calc_price(usage, each.model, provider_id=each.provider, genai_request_timestamp=when)
         assert each.usd == pytest.approx(float(listed.total_price))
 
 

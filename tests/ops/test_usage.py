@@ -44,9 +44,7 @@ def test_the_table_never_shows_an_unknown_cost_as_zero(three_days):
 
 
 def test_json_groups_by_several_things_within_the_days_asked_for(three_days):
-    report = json.loads(
-        run("--ledger", three_days, "--by=key", "--by=provider", "--since=1970-01-02", "--json").output
-    )
+    report = json.loads(run("--ledger", three_days, "--by=key", "--by=provider", "--since=1970-01-02", "--json").output)
     assert [(each["key"], each["provider"], each["input_tokens"], each["usd"]) for each in report] == [
         (None, None, 0, 0),
         ("team", "unpriced", 100, None),
@@ -57,10 +55,7 @@ def test_json_groups_by_several_things_within_the_days_asked_for(three_days):
 def test_names_stay_text_in_a_spreadsheet_and_a_terminal(file):
     names = [*HOSTILE, "+1", "-1", "@SUM(A1)", " =1", "\t=1", "a,=1", "plain"]
     fill(file, *map(row, names))
-    cells = {
-        each["model"]
-        for each in csv.DictReader(run("--ledger", file, "--by=model", "--csv").output.splitlines())
-    }
+    cells = {each["model"] for each in csv.DictReader(run("--ledger", file, "--by=model", "--csv").output.splitlines())}
     assert len(cells) == len(names)
     assert {"'=cmd()", "'+1", "'-1", "'@SUM(A1)", "' =1", "'\\t=1", "a,=1", "plain"} <= cells
     table = run("--ledger", file, "--by=model").output.splitlines()

@@ -38,9 +38,7 @@ class Ledger(Protocol):
 
     def spent(self, meter: Meter) -> float: ...
 
-    def totals(
-        self, series: Series, by: Sequence[str], since: str, until: str
-    ) -> dict[tuple[str, ...], Totals]:
+    def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
         """Sums over the periods from `since` to `until` inclusive, grouped by some of `totals.LABELS`."""
 
     def recent(self, count: int) -> list[Row]: ...
@@ -96,6 +94,4 @@ def ledger_at(location: Location, *, create: bool = True) -> Ledger:
 
 def check_version(location: Location, found: int) -> None:
     if found > VERSION:
-        raise WrongLedger(
-            f"{location} has format {found}, and this release reads {VERSION}; upgrade sseproxy"
-        )
+        raise WrongLedger(f"{location} has format {found}, and this release reads {VERSION}; upgrade sseproxy")

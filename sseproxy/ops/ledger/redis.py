@@ -13,15 +13,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from sseproxy.ops.ledger import (
-    MINUTE,
-    TIMEOUT,
-    VERSION,
-    LedgerError,
-    RedisAddress,
-    WrongLedger,
-    check_version,
-)
+from sseproxy.ops.ledger import MINUTE, TIMEOUT, VERSION, LedgerError, RedisAddress, WrongLedger, check_version
 from sseproxy.ops.ledger.rows import Row
 from sseproxy.ops.ledger.totals import LABELS, Cutoffs, Meter, Series, Totals, added, metered, tally
 
@@ -82,9 +74,7 @@ class RedisLedger:
             found = server.hget(f"sseproxy:meters:{period}", msgspec.json.encode([key]))
             return float(msgspec.json.decode(found)[0]) if found else 0
 
-    def totals(
-        self, series: Series, by: Sequence[str], since: str, until: str
-    ) -> dict[tuple[str, ...], Totals]:
+    def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
         positions = [LABELS.index(label) for label in by]
         parts = defaultdict(list)
         with self._server() as server:

@@ -23,9 +23,7 @@ def _elements(array: str, count: int) -> str:
 
 def _insert(table: str, columns: int) -> str:
     """Takes all rows as one JSON text. `executemany` would queue for the GIL after each, holding the lock."""
-    return (
-        f"INSERT INTO {table} SELECT {_elements('value', columns)} FROM json_each(CAST(? AS TEXT)) WHERE true"
-    )
+    return f"INSERT INTO {table} SELECT {_elements('value', columns)} FROM json_each(CAST(? AS TEXT)) WHERE true"
 
 
 # A row is written as one value, at a third of the cost of a value per column. The view names its parts.
@@ -49,9 +47,7 @@ _ADD_ROWS = _insert("entries", 2)
 _ADD_TOTALS = f"""{_insert("totals", 1 + len(LABELS + Totals._fields))}
     ON CONFLICT (series, {", ".join(LABELS)})
     DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in Totals._fields)}"""
-_ADD_METERS = (
-    f"{_insert('meters', 3)} ON CONFLICT (period, key) DO UPDATE SET amount = amount + excluded.amount"
-)
+_ADD_METERS = f"{_insert('meters', 3)} ON CONFLICT (period, key) DO UPDATE SET amount = amount + excluded.amount"
 
 # A key's admissions are numbered. There is room if the one `limit` places back is over a minute old.
 _BLOCKING = f"""SELECT at FROM admissions WHERE key = :key AND abs(:now - at) < {MINUTE}
@@ -94,9 +90,7 @@ class SqliteLedger:
             found = db.execute("SELECT amount FROM meters WHERE period = ? AND key = ?", meter).fetchall()
         return float(found[0][0]) if found else 0
 
-    def totals(
-        self, series: Series, by: Sequence[str], since: str, until: str
-    ) -> dict[tuple[str, ...], Totals]:
+    def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
         labels = ", ".join(LABELS[LABELS.index(label)] for label in by)
         sums = ", ".join(f"sum({name})" for name in Totals._fields)
         query = f"""SELECT {labels}, {sums} FROM totals
@@ -142,9 +136,7 @@ class SqliteLedger:
             if getattr(error, "sqlite_errorname", None) == "SQLITE_NOTADB":
                 raise self._not_a_ledger() from None
             if isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
-                raise WrongLedger(
-                    f"{self._path} cannot be created ({error.strerror}); name another"
-                ) from None
+                raise WrongLedger(f"{self._path} cannot be created ({error.strerror}); name another") from None
             raise LedgerError(f"{self._path}: {error}") from None
 
     def _connect(self) -> sqlite3.Connection:

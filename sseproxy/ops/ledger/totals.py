@@ -88,9 +88,7 @@ def metered(rows: Iterable[Row]) -> dict[Meter, float]:
             groups[row.started_at // DAY * DAY, row.key].append(row)
     amounts: defaultdict[Meter, float] = defaultdict(float)
     for (midnight, key), group in groups.items():
-        amounts[day_of(midnight), key] += sum(
-            (row.input_tokens or 0) + (row.output_tokens or 0) for row in group
-        )
+        amounts[day_of(midnight), key] += sum((row.input_tokens or 0) + (row.output_tokens or 0) for row in group)
         amounts[month_of(midnight), key] += sum(row.usd or 0 for row in group)
     return amounts
 
