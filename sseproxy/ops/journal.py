@@ -64,14 +64,13 @@ class Journal:
 
     def spent(self, meter: Meter) -> float:
         """What the ledger holds, or last held, and what this process has still to write."""
-        if self.problem and meter in self._stored:
-            return self._stored[meter] + self._unwritten.get(meter, 0)
-        with self._using:
-            if not (self.problem and meter in self._stored):  # it may have failed while this thread waited
-                self._stored.setdefault(meter, 0)
-                with suppress(LedgerError), self._use() as ledger:
+        if not (self.problem and meter in self._stored):  # a file that takes no writes may still be read
+            with suppress(LedgerError), self._use() as ledger:
+                if not (self.problem and meter in self._stored):  # it may have failed while this thread waited
+                    self._stored.setdefault(meter, 0)
                     self._stored[meter] = ledger.spent(meter)
-            return self._stored[meter] + self._unwritten.get(meter, 0)
+                return self._stored[meter] + self._unwritten.get(meter, 0)  # before a write can move rows between them
+        return self._stored.get(meter, 0) + self._unwritten.get(meter, 0)
 
     def admit(self, key: str, per_minute: int) -> float:
         """Like `Ledger.admit`. Without the ledger, this process counts its own requests alone."""
