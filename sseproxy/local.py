@@ -1,34 +1,88 @@
-"""Answers coding agents' housekeeping requests without a provider."""
+"""Answers coding agents' warm-up and title requests without a provider.
+
+Each is recognised by its shape together with something that only the agent writes, never by the user's words alone.
+"""
+
+from textwrap import shorten
 
 from sseproxy.errors import ApiError
 from sseproxy.events import Finish, Reply, Start
-from sseproxy.formats.base import Ask, Format
-from sseproxy.jsontext import as_text, dumps
-from sseproxy.model import Request, Text, text_of
+from sseproxy.formats.base import Ask, Format, plain
+from sseproxy.jsontext import as_object, as_text, dumps
+from sseproxy.model import Request, Text
 from sseproxy.translate import neutral
 
-TITLE_WORDS = 6
+MAX_TITLE = 36  # characters; Codex allows no more
 
 
 def reply(ask: Ask, client: Format) -> bytes | None:
     """A whole body in the client's format, if the request is one of the known ones."""
-    if ask.operation != "generate":
-        return None
     try:
-        text = _answer(neutral(ask, client))
+        if ask.operation != "generate" or plain(ask.fields.get("tools")):  # spares parsing an agent's history
+            return None
+        request = neutral(ask, client)
+        text = _answer(ask, request) if _only_user_text(request) else None
     except (ApiError, RecursionError):
         return None
-    if text is None:
+    if not text:
         return None
     return dumps(client.writer(client.wire, ask).body(Reply(Start(), [Text(text=text)], Finish())))
 
 
-def _answer(request: Request) -> str | None:
-    if len(request.messages) != 1:
+def _only_user_text(request: Request) -> bool:
+    kinds = {(message.role, type(part)) for message in request.messages for part in message.parts}
+    return kinds == {("user", Text)}
+
+
+def _answer(ask: Ask, request: Request) -> str | None:
+    system = [text for text in request.system if text]
+    texts = [part.text for message in request.messages for part in message.parts]
+    if not (output := request.json_output):
+        if _is_warm_up(system, texts, request.max_tokens):
+            return "OK"
+        return _title(_opencode(system, texts) or _gemini_cli(system, texts))
+    if (output.schema or {}).get("required") != ["title"]:
         return None
-    prompt, system = text_of(request.messages[0].parts), "\n".join(request.system)
-    if prompt == "quota" and request.max_tokens == 1:
-        return "OK"
-    if "Claude Code" in system and not request.tools and "Generate a concise" in system and "title" in system:
-        return as_text({"title": " ".join(prompt.split()[:TITLE_WORDS])})
-    return None
+    title = _title(_claude_code(system, texts[-1]) or _codex(ask, texts[-1]))
+    return title and as_text({"title": title})
+
+
+def _is_warm_up(system: list[str], texts: list[str], max_tokens: int | None) -> bool:
+    """Claude Code's one-token "Hi" is not one: it asks whether a model exists, which only a provider knows."""
+    if texts == ["quota"]:
+        return max_tokens == 1
+    return texts == ["Warmup"] and any("specialist for Claude Code" in text for text in system)
+
+
+def _title(words: str) -> str:
+    line = words.strip().partition("\n")[0][: 10 * MAX_TITLE].strip('" ')
+    return shorten(line, MAX_TITLE, placeholder="") or line[:MAX_TITLE]  # some scripts have no spaces
+
+
+# Each of these returns the user's words from that agent's title request, and "" for any other request.
+
+
+def _claude_code(system: list[str], prompt: str) -> str:
+    if not any(text.startswith("You are naming a coding session") for text in system):
+        return ""
+    return prompt.partition("<session>")[2].partition("</session>")[0]
+
+
+def _codex(ask: Ask, prompt: str) -> str:
+    match plain(ask.fields.get("client_metadata")):
+        case {"x-codex-turn-metadata": str(turn)} if (as_object(turn) or {}).get("thread_source") == "thread_title":
+            return prompt.partition("\nUser prompt:\n")[2]
+    return ""
+
+
+def _gemini_cli(system: list[str], texts: list[str]) -> str:
+    opening, *turns = texts[0].split("\nUser: ")
+    framed = opening.startswith("Summarize the user's primary intent") and texts[0].endswith("(max 80 chars):")
+    if system or len(texts) > 1 or not framed:
+        return ""
+    return next((turn for turn in turns if not turn.startswith("<session_context>")), "")
+
+
+def _opencode(system: list[str], texts: list[str]) -> str:
+    told = any(text.startswith("You are a title generator. You output ONLY a thread title") for text in system)
+    return "\n".join(texts[1:]) if told and texts[0] == "Generate a title for this conversation:\n" else ""
