@@ -68,7 +68,7 @@ def _attempt(
     if google and reply.source.head.status == 401:
         gate = yield from delivery.carry(_post(delivery, services, outbound, google, renew=True), outbound.leg, final)
     if not gate.error:
-        services.cooldowns.succeeded(target.cooling_name)
+        services.cooldowns.succeeded(target.cooling_name, time.monotonic() - began)
     elif not isinstance(gate.error, Stopping):
         attempt.ending, attempt.seconds = "failed", time.monotonic() - began
         attempt.status, attempt.error = gate.error.status, gate.error.message[:MAX_RECORDED_TEXT]

@@ -68,10 +68,8 @@ class Pump:
             if written:
                 yield written
                 self._wrote_at = monotonic()
-                deadline, now = (
-                    deadline + self._wrote_at - now,
-                    self._wrote_at,
-                )  # a slow client is not the provider's fault
+                deadline += self._wrote_at - now  # a slow client is not the provider's fault
+                now = self._wrote_at
 
     def _http_error(self, reply: Reply, gate: Gate, first: bytes, capture: Capture | None) -> ApiError:
         head = reply.source.head

@@ -146,6 +146,7 @@ class Wire(ABC):
     count_field: ClassVar[str] = "input_tokens"
     tool_name: ClassVar[re.Pattern[str]] = re.compile(r"[\w-]{1,64}", re.ASCII)
     call_id: ClassVar[re.Pattern[str]]
+    streams_arrays: ClassVar[bool] = False  # a stream may be a JSON array, not events
     unique_call_ids: ClassVar[bool] = True  # in the whole history, not only in one turn
     object_arguments: ClassVar[bool] = False  # a call's arguments must be a JSON object
     signs_per_key: ClassVar[bool] = False  # signed reasoning is valid for one account only

@@ -13,7 +13,7 @@ class Shape(Enum):
     EVENT = "a server-sent event"
     ELEMENT = "an element of a streamed JSON array"
     BRACKET = "the end of a streamed JSON array"
-    BODY = "a whole JSON body"
+    BODY = "a JSON body"
 
 
 class Frame(Struct, gc=False):

@@ -1,12 +1,12 @@
 """Server-sent events: whole lines out of reads, frames out of lines, and frames written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sseproxy.framing.frame import DONE, Frame, too_large
 from sseproxy.jsontext import as_object, dumps
 
-SplitLines = Callable[[bytes], list[bytes]]  # whole lines in; each line out, with its ending
+SplitLines = Callable[[bytes], Iterable[bytes]]  # whole lines in; each line out, with its ending
 
 _BLANK = frozenset((b"\n", b"\r\n", b"\r"))
 
@@ -25,19 +25,21 @@ class EventReader:
         self._size = 0
 
     def feed(self, data: bytes, frames: list[Frame]) -> None:
-        if block := self._whole_lines(data):
-            lines = self._lines
-            for line in self._split_lines(block):
-                lines.append(line)
-                self._size += len(line)
-                if line in _BLANK:
-                    if self._size > self._limit:
-                        raise too_large(self._limit)
-                    frames.append(_frame(lines))
-                    lines.clear()
-                    self._size = 0
-        if self._size + len(self._unended) > self._limit:
-            raise too_large(self._limit)
+        block = self._whole_lines(data) if self._unended or not data.endswith(b"\n") else data
+        lines, limit = self._lines, self._limit
+        self._size += len(block)
+        for line in self._split_lines(block):
+            lines.append(line)
+            if line in _BLANK:
+                raw = b"".join(lines)
+                if len(raw) > limit:
+                    raise too_large(limit)
+                self._size -= len(raw)
+                bare = len(lines) == 2 and raw.startswith(b"data: ")
+                frames.append(Frame(raw, raw[6:].rstrip()) if bare else _frame(raw, lines))
+                lines.clear()
+        if self._size + len(self._unended) > limit:
+            raise too_large(limit)
 
     def flush(self, frames: list[Frame]) -> None:
         """Close a last frame that lacks its blank line, if its data is whole."""
@@ -46,7 +48,8 @@ class EventReader:
         self._lines, self._unended, self._size = [], bytearray(), 0
         if not rest.strip():
             return
-        frame = _frame((rest + ending * 2).splitlines(keepends=True))
+        raw = rest + ending * 2
+        frame = _frame(raw, raw.splitlines())
         if frame.data and (frame.data == DONE or as_object(frame.data) is not None):
             self._repairs.append("last_frame_closed")
             frames.append(frame)
@@ -55,8 +58,6 @@ class EventReader:
 
     def _whole_lines(self, data: bytes) -> bytes:
         unended = self._unended
-        if not unended and data.endswith(b"\n"):
-            return data
         searched = max(len(unended) - 1, 0)
         unended += data
         # A last CR may be half a CRLF. It waits, unless the stream ends its lines on CR alone.
@@ -67,10 +68,7 @@ class EventReader:
         return block
 
 
-def _frame(lines: list[bytes]) -> Frame:
-    raw = b"".join(lines)
-    if len(lines) == 2 and raw.startswith(b"data: "):
-        return Frame(raw, raw[6:].rstrip())
+def _frame(raw: bytes, lines: list[bytes]) -> Frame:
     data: list[bytes] = []
     name, commented = None, False
     for line in lines[:-1]:

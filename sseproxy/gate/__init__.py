@@ -182,7 +182,7 @@ class Gate:
     def _unreadable(self, frame: Frame | None) -> ApiError:
         if frame and frame.raw.lstrip().startswith(b"<"):
             return read_failure(self.leg.upstream.wire, frame.raw)
-        return bad_answer(f"sent {(frame.shape if frame else _BODY).value} that is cut short or not in its format")
+        return bad_answer(f"sent {frame.shape.value if frame else 'an answer'} that is cut short or not in its format")
 
     def _note_stray(self, frame: Frame) -> None:
         self._repair("foreign_done_dropped" if frame.data == SENTINEL else "extra_terminator_dropped")

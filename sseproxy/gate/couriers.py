@@ -47,6 +47,8 @@ class Courier(ABC):
 
 
 def courier_for(shape: Shape, leg: Leg) -> type[Courier]:
+    if shape is Shape.ELEMENT and not leg.upstream.wire.streams_arrays:
+        raise bad_answer("answered with a JSON array, which its format does not have")
     whole = shape is Shape.BODY
     if leg.ask.operation != "generate":
         return Verbatim if leg.same_family or leg.ask.operation == "embed" else Recount

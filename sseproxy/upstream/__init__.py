@@ -19,7 +19,7 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_p
 from urllib3.util import create_urllib3_context
 
 from sseproxy.errors import ConfigError
-from sseproxy.upstream.pool import Pool
+from sseproxy.upstream.pool import Pool, via
 from sseproxy.upstream.reply import Reply, keys_sent
 from sseproxy.upstream.sources import Requested, unreachable
 from sseproxy.upstream.waiting import ClientLeft, Waiter
@@ -48,10 +48,11 @@ class Upstream(HTTPAdapter):
         request = requests.PreparedRequest()
         request.method, request.url, request.body = "POST", url, body
         request.headers = CaseInsensitiveDict({**headers, "content-length": str(len(body))})
+        proxies = self._proxies[urlsplit(url)[:2]]
         try:
-            response = self.send(request, stream=True, proxies=self._proxies[urlsplit(url)[:2]])
+            response = self.send(request, stream=True, proxies=proxies)
         except (OSError, ValueError) as error:
-            raise unreachable(error) from None
+            raise unreachable(error, via(select_proxy(url, proxies))) from None
         return response if isinstance(response, Reply) else Reply.of(response)
 
     def get_connection_with_tls_context(self, request: Any, verify: Any, proxies: Any = None, cert: Any = None) -> Any:

@@ -22,7 +22,7 @@ class ResponseParser:
         self.garbled = False  # noted, not raised, so that the bytes before it are not lost
         self._chunked = False
         self._left: int | None = None  # of the body or of the chunk; None if closing ends the body
-        self._trailers = False
+        self._trailers = self._between_chunks = False
         self._rest = b""
 
     @property
@@ -39,6 +39,10 @@ class ResponseParser:
 
     def feed(self, data: bytes) -> bytes:
         """The bytes of the body that `data` holds."""
+        if self._between_chunks:  # the usual read of a live stream is one whole chunk
+            size, _, rest = data.partition(b"\r\n")
+            if size == b"%x" % (len(rest) - 2) and size != b"0" and rest.endswith(b"\r\n"):
+                return rest[:-2]
         if self._rest:
             data, self._rest = self._rest + data, b""
         if self.status is None:
@@ -80,7 +84,7 @@ class ResponseParser:
             piece = data[at : at + left]
             pieces.append(piece)
             at, left = at + len(piece), left - len(piece)
-        self._left = left
+        self._left, self._between_chunks = left, self._rest == b"\r\n"
         if self._trailers:
             self._finish(data[at:])
         return b"".join(pieces)

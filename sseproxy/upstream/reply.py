@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import repeat
 from operator import add
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -15,6 +16,8 @@ from sseproxy.upstream.sources import READ_SIZE, Connected, Failed, Ready, Sourc
 
 _KEY_HEADER = re.compile("authorization|key|token", re.IGNORECASE)
 _LINE_ENDING = re.compile(rb"\r\n?|\n")
+_LINE_FEEDS = repeat(b"\n")
+_CR = ord("\r")  # bytes are searched faster for a number
 
 
 class Reply(requests.Response):
@@ -59,12 +62,10 @@ class Reply(requests.Response):
     def __bool__(self) -> bool:
         return True  # a Response judges its status here, which may not have come yet
 
-    def split_lines(self, whole_lines: bytes) -> list[bytes]:
+    def split_lines(self, whole_lines: bytes) -> Iterator[bytes]:
         """`iter_lines` drops line endings. They are put back, so that passthrough stays exact."""
         self._whole_lines = whole_lines
-        if b"\r" in whole_lines:
-            return list(map(add, self.iter_lines(), _LINE_ENDING.findall(whole_lines)))
-        return [line + b"\n" for line in self.iter_lines()]
+        return map(add, self.iter_lines(), _LINE_ENDING.findall(whole_lines) if _CR in whole_lines else _LINE_FEEDS)
 
     def iter_content(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
         whole_lines, self._whole_lines = self._whole_lines, b""

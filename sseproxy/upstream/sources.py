@@ -1,5 +1,6 @@
 """Where a reply's bytes come from: a socket that is read without blocking, or a body that is already at hand."""
 
+import re
 import socket
 import ssl
 import time
@@ -201,11 +202,11 @@ class Requested(Connected):
         if not wait([self._dialing], min(timeout, _DIAL_TICK)).done:
             waiter.wait(0)
             if time.monotonic() > self._deadline:
-                raise unreachable(TimeoutError())
+                raise unreachable(TimeoutError(), self._pool.via)
             return None
         dialing, self._dialing = self._dialing, None
         if error := dialing.exception():
-            raise unreachable(error)
+            raise unreachable(error, self._pool.via)
         sock = dialing.result()
         if not isinstance(sock, socket.socket):  # TLS inside a proxy's TLS cannot resume a write
             with suppress(OSError):
@@ -215,9 +216,9 @@ class Requested(Connected):
         return sock
 
 
-def unreachable(error: BaseException) -> ApiError:
+def unreachable(error: BaseException, via: str) -> ApiError:
     cause = _cause(error)
-    return ApiError(504 if cause == "timed out" else 502, f"The provider could not be reached ({cause}).")
+    return ApiError(504 if cause == "timed out" else 502, f"The provider could not be reached{via} ({cause}).")
 
 
 def broken(error: BaseException) -> ApiError:
@@ -232,6 +233,8 @@ def _cause(error: BaseException) -> str:
         return f"TLS: {getattr(error, 'verify_message', None) or getattr(error, 'reason', 'failed')}"
     if isinstance(error, TimeoutError):
         return "timed out"
+    if refused := re.match(r"Tunnel connection failed: ([0-9]{3})", str(error)):
+        return f"the proxy answered {refused[1]}"
     return getattr(error, "strerror", None) or type(error).__name__
 
 

@@ -46,6 +46,7 @@ class GeminiWire(Wire):
     call_id = re.compile(r".+", re.DOTALL)
     unique_call_ids = False
     object_arguments = True
+    streams_arrays = True
     takes_call_ids = True
     enveloped = False
 

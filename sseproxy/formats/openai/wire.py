@@ -6,6 +6,7 @@ from typing import Any
 
 from sseproxy.errors import ApiError
 from sseproxy.formats.base import VERSION, Ask, Signal, Watcher, Wire, count, plain, value_of
+from sseproxy.formats.reading import is_filled
 from sseproxy.jsontext import Fields, Json
 from sseproxy.quirks import Quirks
 from sseproxy.record import Tokens
@@ -105,7 +106,7 @@ class ChatWatcher(Watcher):
                 self._open.discard(index)
             elif index not in self._finished:
                 self._open.add(index)
-            if reason or delta.get("content") or any(value for name, value in delta.items() if name != "role"):
+            if reason or delta.get("content") or any(is_filled(v) for name, v in delta.items() if name != "role"):
                 said, self._latest = True, data
         if not said and not (self._finished and self._open):
             return Signal.OPENING

@@ -1,0 +1,89 @@
+"""Imports run one way, and each library stays behind its door."""
+
+import ast
+import json
+
+import pytest
+
+import sseproxy
+from tests.support.environment import ROOT
+from tests.support.serve import run_python
+
+PACKAGE = ROOT / "sseproxy"
+LAYERS = [  # a part may import those of its own line and of the lines below
+    "__main__",
+    "cli demo probe",
+    "__init__ web",
+    "exchange ops",
+    "gate routing upstream local",
+    "config translate",
+    "formats",
+    "framing sequencer signatures",
+    "events model quirks log",
+    "cooldowns errors jsontext patterns record version",
+]
+DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
+CORE = {"gate", "translate", "formats", "framing", "sequencer", "signatures", "events", "model"}
+
+
+def imports():
+    """Each (part of sseproxy, full name that it imports)."""
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((part, each.name) for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((part, f"{node.module}.{each.name}") for each in node.names)
+
+
+def users_of(*libraries):
+    return {part for part, name in imports() if name.partition(".")[0] in libraries}
+
+
+def test_imports_run_one_way():
+    own = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("sseproxy.")}
+    assert {(part, other) for part, other in own if DEPTH.get(other, DEPTH["__init__"]) < DEPTH[part]} == set()
+
+
+def test_only_upstream_calls_providers():
+    assert users_of("requests", "urllib3") - {"probe", "demo"} == {"upstream"}  # those two are clients of a gateway
+
+
+def test_only_the_web_layer_knows_werkzeug():
+    assert users_of("werkzeug") - {"demo"} == {"web"}
+
+
+def test_the_core_has_no_clock_socket_or_thread():
+    assert not CORE & users_of("time", "datetime", "socket", "select", "threading", "os", "logging")
+
+
+def test_nothing_is_async():
+    assert not users_of("asyncio", "anyio", "trio")
+
+
+def test_the_public_names():
+    assert sseproxy.__all__ == ["Config", "ConfigError", "Gateway", "Record", "__version__", "create_app", "relay"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import sseproxy.cli; sseproxy.cli.main(['--help'], standalone_mode=False)",
+        "sseproxy.Gateway(sseproxy.Config.from_dict({'providers': {'ollama': {}}}))",
+    ],
+)
+def test_starting_loads_and_changes_nothing_needless(tmp_path, code):
+    script = f"""
+import json, sys, threading
+interval, sockets = sys.getswitchinterval(), []
+import requests  # urllib3 opens a socket to look for IPv6
+sys.addaudithook(lambda event, _: event.startswith("socket.") and sockets.append(event))
+import sseproxy
+{code}
+print(json.dumps([sorted(sys.modules), threading.active_count(), sockets, sys.getswitchinterval() == interval]))
+"""
+    modules, *rest = json.loads(run_python("-c", script, folder=tmp_path).stdout.splitlines()[-1])
+    assert not {"sqlite3", "redis", "jinja2", "genai_prices", "pydantic", "prometheus_client"} & set(modules)
+    assert rest == [1, [], True]
+    assert not list(tmp_path.iterdir())
