@@ -2,11 +2,13 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from sseproxy.errors import worth_hiding
 from sseproxy.formats.base import Ask
 from sseproxy.gate import Leg
 from sseproxy.log import logger
@@ -27,6 +29,8 @@ class Body(Struct):
 
 
 class Call(Struct, kw_only=True):
+    """One request to a provider. The fields before the bodies are what a replay needs."""
+
     format: str
     issuer: str
     asked_stream: bool
@@ -36,6 +40,8 @@ class Call(Struct, kw_only=True):
 
 
 class CaptureFile(Struct, kw_only=True):
+    """Later releases must open this. A new field needs a default, and any other change a new version."""
+
     sseproxy_capture: int
     record: Record
     array: bool
@@ -57,7 +63,7 @@ class Capture:
 
     def provider_asked(self, leg: Leg, body: bytes, head: ResponseParser) -> None:
         self._calls.append((leg, head, self._add(bytearray(), body), bytearray()))
-        self._secrets = (*leg.secrets, *self._secrets)
+        self._secrets = worth_hiding((*leg.secrets, *self._secrets))
 
     def provider_said(self, data: bytes) -> None:
         if self._calls:
@@ -68,6 +74,8 @@ class Capture:
         return data
 
     def save(self, record: Record, ask: Ask) -> None:
+        if not self._client_in:  # refused unread, as a stranger's request is, which must not fill the disk
+            return
         calls = [
             Call(
                 format=leg.upstream.wire.name,
@@ -89,23 +97,31 @@ class Capture:
             calls=calls,
             client_out=self._body(self._client_out),
         )
+        content = self._masked(json.dumps(msgspec.to_builtins(file), indent=1).encode())  # the record too
+        path = self._folder / f"{record.id}.json"
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            with open(self._folder / f"{record.id}.json", "x", opener=_owner_only, encoding="ascii") as saved:
-                json.dump(msgspec.to_builtins(file), saved, indent=1)
+            with open(path, "xb", opener=_owner_only) as saved:
+                saved.write(content + b"\n")
         except OSError as error:
-            logger.warning("the capture of request %s was not saved: %s", record.id, error)
+            logger.warning("The capture of request %s was not saved: %s", record.id, error)
+            with suppress(OSError):
+                path.unlink()
 
     def _add(self, kept: bytearray, data: bytes) -> bytearray:
         kept += data[: self._limit + _SPARE - len(kept)]
         return kept
 
     def _body(self, kept: bytearray) -> Body:
-        data = bytes(kept)
-        for secret in self._secrets:
-            for spelled in {secret.encode(), secret.encode().replace(b"/", b"\\/")}:
-                data = data.replace(spelled, b"*" * len(spelled))
+        data = self._masked(bytes(kept))
         return Body(data[: self._limit].decode(errors="surrogateescape"), len(data) > self._limit)
+
+    def _masked(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            in_json = json.dumps(secret)[1:-1]
+            for spelled in in_json.replace("/", "\\/"), in_json, secret:
+                data = data.replace(spelled.encode(), b"*" * len(spelled))
+        return data
 
 
 def _owner_only(path: str, flags: int) -> int:

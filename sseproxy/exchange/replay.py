@@ -27,9 +27,12 @@ def load(path: Path) -> CaptureFile:
         version = content["sseproxy_capture"]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise ValueError("it is not a capture file") from None
-    if version != VERSION:
-        raise ValueError(f"it has format version {version!r}, and this release reads {VERSION}; upgrade sseproxy")
-    capture = msgspec.convert(content, CaptureFile)
+    if type(version) is int and version > VERSION:
+        raise ValueError(f"it has format version {version}, and this release reads {VERSION}; upgrade sseproxy")
+    try:
+        capture = msgspec.convert(content, CaptureFile)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"it is damaged ({error})") from None
     if unknown := {capture.record.client_format, *(call.format for call in capture.calls)} - FORMATS.keys():
         raise ValueError(f"it holds the unknown format {unknown.pop()!r}")
     return capture
@@ -48,7 +51,7 @@ def replay(capture: CaptureFile, call: Call) -> tuple[Record, bytes]:
     leg = delivery.leg(upstream, call.asked_stream)
     leg.issuer = call.issuer
     if not leg.same_family:
-        with suppress(ApiError):  # without the whole request, tools keep their aliases
+        with suppress(ApiError, RecursionError):  # without the whole request, tools keep their aliases
             ask.fields = fields_of(capture.client_in.data, "body")
             to = Destination(model=ask.model, quirks=Quirks(), issuer=call.issuer)
             leg.aliases = translate.translated(ask, client, upstream, to)[2]
