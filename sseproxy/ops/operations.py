@@ -4,24 +4,23 @@ import logging
 import os
 import threading
 import weakref
+from typing import TYPE_CHECKING
 
 from sseproxy.config import Config
 from sseproxy.cooldowns import Cooldowns
 from sseproxy.errors import ConfigError
-from sseproxy.ops import page
 from sseproxy.ops.ledger import LedgerError, WrongLedger, ledger_at, locate
-from sseproxy.ops.limits import enforce, has_budget
-from sseproxy.ops.recorder import Recorder
 from sseproxy.ops.workers import shared_folder
 from sseproxy.record import Record
+
+if TYPE_CHECKING:
+    from sseproxy.ops.recorder import Recorder
 
 log = logging.getLogger("sseproxy")
 
 
 class Operations:
-    """Nothing starts or opens until it is needed, and a forked process starts its own."""
-
-    PAGE_POLICY = page.POLICY
+    """Nothing is imported, started or opened until it is needed, and a forked process starts its own."""
 
     def __init__(self, config: Config, cooldowns: Cooldowns, *, standalone: bool) -> None:
         self._config = config
@@ -48,12 +47,8 @@ class Operations:
 
     def admit(self, key: str) -> None:
         """Raises a 429 if the named key has reached one of its limits."""
-        limits = self._config.keys.get(key)
-        if limits and (limits.requests_per_minute or has_budget(limits)):
-            recorder = self._recorder()
-            if has_budget(limits):
-                recorder.settle()  # so that a request which has just ended counts
-            enforce(key, limits, recorder.journal)
+        if limits := self._config.keys.get(key):
+            self._recorder().admit(key, limits)
 
     def opened(self) -> None:
         self._recorder().metrics.add_streams(1)
@@ -68,6 +63,8 @@ class Operations:
             log.exception("Request %s could not be recorded", record.id)
 
     def page(self, base_url: str) -> str:
+        from sseproxy.ops import page
+
         recorder = self._recorder()
         recorder.flush()
         streams = recorder.metrics.open_streams()
@@ -89,10 +86,12 @@ class Operations:
         if recorder := self._recorders.get(os.getpid()):
             recorder.close()
 
-    def _recorder(self) -> Recorder:
+    def _recorder(self) -> "Recorder":
         return self._recorders.get(os.getpid()) or self._start(os.getpid())
 
-    def _start(self, pid: int) -> Recorder:
+    def _start(self, pid: int) -> "Recorder":
+        from sseproxy.ops.recorder import Recorder
+
         with self._starting:
             if pid not in self._recorders:
                 folder = shared_folder() if self._standalone else None

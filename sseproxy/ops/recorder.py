@@ -7,10 +7,12 @@ from collections import deque
 from pathlib import Path
 
 from sseproxy.config import Config
+from sseproxy.config.schema import ClientKey
 from sseproxy.cooldowns import Cooldowns
 from sseproxy.ops.journal import Journal
 from sseproxy.ops.ledger import Location
 from sseproxy.ops.ledger.rows import row_of
+from sseproxy.ops.limits import enforce, has_budget
 from sseproxy.ops.metrics import Metrics
 from sseproxy.ops.prices import NotLookedUp, Prices
 from sseproxy.record import Record
@@ -46,6 +48,11 @@ class Recorder:
         self._queue.append(record)
         if self._stop.is_set():  # a request that outlived the thread
             self._finish()
+
+    def admit(self, key: str, limits: ClientKey) -> None:
+        if has_budget(limits):
+            self.settle()  # so that a request which has just ended counts
+        enforce(key, limits, self.journal)
 
     def settle(self) -> None:
         """Price and count what is queued. This waits for no file, server or price look-up."""

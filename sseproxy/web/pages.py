@@ -71,7 +71,9 @@ def _metrics(operations: Operations) -> Response:
 
 
 def _status_page(request: Request, operations: Operations) -> Response:
-    headers = {"content-security-policy": operations.PAGE_POLICY, "cache-control": "no-store"}
+    from sseproxy.ops.page import POLICY
+
+    headers = {"content-security-policy": POLICY, "cache-control": "no-store"}
     return Response(operations.page(request.root_url.rstrip("/")), headers=headers, mimetype="text/html")
 
 

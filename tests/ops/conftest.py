@@ -1,13 +1,14 @@
-import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, closing, suppress
 
 import pytest
+import redis
 
 from sseproxy.ops import journal
 from sseproxy.ops.ledger import RedisAddress
 from tests.ops import samples
+from tests.ops.programs import program
 from tests.support.environment import free_port, made_up_key, wait_for
 
 
@@ -22,7 +23,7 @@ class RedisServer:
         wait_for(self._answers, "Redis to start")
 
     def client(self):
-        return pytest.importorskip("redis").Redis("127.0.0.1", self.port, decode_responses=True)
+        return redis.Redis("127.0.0.1", self.port, decode_responses=True)
 
     def stop(self):
         self.process.terminate()  # it saves its data first
@@ -36,11 +37,7 @@ class RedisServer:
 
 @pytest.fixture
 def redis_server(tmp_path):
-    pytest.importorskip("redis")
-    program = shutil.which("redis-server") or shutil.which("valkey-server")
-    if not program:
-        pytest.skip("neither redis-server nor valkey-server is on PATH")
-    server = RedisServer(program, tmp_path)
+    server = RedisServer(program("redis-server", "valkey-server"), tmp_path)
     server.start()
     yield server
     server.process.kill()
@@ -68,5 +65,4 @@ def operations():
 def _key_and_quick_retries(monkeypatch):
     monkeypatch.setenv("TEAM_KEY", made_up_key("TEAM_KEY"))
     monkeypatch.setattr(journal, "RETRY_SECONDS", 0)
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite.TIMEOUT", 0.2)
     monkeypatch.setattr("sseproxy.ops.recorder.INTERVAL", 0.02)

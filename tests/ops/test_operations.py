@@ -34,7 +34,6 @@ def test_a_file_is_written_only_if_standalone_or_asked(operations, tmp_path, mon
 def test_nothing_starts_before_it_is_needed_or_outlives_its_gateway(file):
     before = set(threading.enumerate())
     ops = samples.operations(file)
-    ops.admit("team")
     assert set(threading.enumerate()) <= before
     assert not file.exists()
     ops.record(record())
@@ -89,13 +88,15 @@ def test_a_fork_and_an_exit_neither_lose_nor_double_a_row(file):
 
 LOADING = """
 import sys
+import sseproxy.cli
 from sseproxy.config import Config
 from sseproxy.cooldowns import Cooldowns
 from sseproxy.ops import Operations
 from sseproxy.record import Attempt, Record, Tokens
 
 def heavy():
-    return sorted(sys.modules.keys() & {"sqlite3", "jinja2", "prometheus_client", "redis", "genai_prices"})
+    ours = {f"sseproxy.ops.{name}" for name in ("page", "prices", "ledger.rows")}
+    return sorted(sys.modules.keys() & {"sqlite3", "jinja2", "prometheus_client", "redis", "genai_prices", *ours})
 
 config = Config.from_dict({"providers": {"openai": {"api_key_env": "TEAM_KEY"}}})
 ops = Operations(config, Cooldowns(), standalone=True)
@@ -108,6 +109,7 @@ print(heavy())
 """
 
 
-def test_recording_loads_only_sqlite(tmp_path):
-    assert run(LOADING, tmp_path).splitlines() == ["[]", "['sqlite3']"]
+def test_importing_loads_none_of_this_and_recording_only_its_own_part(tmp_path):
+    needed = ["sqlite3", "sseproxy.ops.ledger.rows", "sseproxy.ops.prices"]
+    assert run(LOADING, tmp_path).splitlines() == ["[]", str(needed)]
     assert stored(tmp_path / "sseproxy.db")[0].usd > 0

@@ -14,7 +14,9 @@ from tests.support.serve import run_python
 
 
 @pytest.fixture
-def outage(request, location):
+def outage(request, location, monkeypatch):
+    monkeypatch.setattr("sseproxy.ops.ledger.sqlite.TIMEOUT", 0.2)
+
     @contextmanager
     def locked():
         with closing(sqlite3.connect(location, timeout=30)) as db:

@@ -1,16 +1,19 @@
 """The ledger's interface, and the choice between a SQLite file, Redis and memory."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from sseproxy.config.schema import DEFAULT_LEDGER, Server
 from sseproxy.errors import ConfigError
-from sseproxy.ops.ledger.rows import Row
-from sseproxy.ops.ledger.totals import Cutoffs, Meter, Series, Totals
+
+if TYPE_CHECKING:
+    from sseproxy.ops.ledger.rows import Row
+    from sseproxy.ops.ledger.totals import Cutoffs, Meter, Series, Totals
 
 VERSION = 1  # of the stored format
 TIMEOUT = 2.0  # seconds to wait for a locked file or a silent server
@@ -52,12 +55,11 @@ class Ledger(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class RedisAddress:
+class RedisAddress(NamedTuple):
     url: str
-    password: str | None = field(repr=False)
+    password: str | None
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.url
 
 
