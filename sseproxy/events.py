@@ -31,8 +31,14 @@ class BlockEnd(Struct):
 
 class Finish(Struct, kw_only=True):
     reason: Reason = "stop"
+    refused: bool = False  # the reply holds a Refusal
     tokens: Tokens | None = None
     extra: Json | None = None  # as on a Part
+
+    @property
+    def plain_reason(self) -> Reason:
+        """For formats that show a refusal as text, so that only the reason can tell it from an answer."""
+        return "filtered" if self.refused and self.reason == "stop" else self.reason
 
 
 Event = Start | BlockStart | Delta | BlockEnd

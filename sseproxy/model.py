@@ -1,5 +1,6 @@
 """The neutral model: what a request and a reply hold, whichever format spelled them."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from msgspec import Struct
 from sseproxy.jsontext import Json
 
 EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 24576}  # reasoning tokens
+JSON_ONLY = "Answer with one valid JSON object and nothing else."
 
 
 class Part(Struct, kw_only=True):
@@ -52,6 +54,7 @@ class Media(Part, kw_only=True):
     data: str | None = None  # standard base64
     url: str | None = None
     name: str | None = None
+    detail: str | None = None  # how closely to look at an image
     field: str = ""  # where the client put it
 
     @property
@@ -118,6 +121,11 @@ class Request(Struct, kw_only=True):
     def forced_tool(self) -> str | None:
         return self.allowed_tools[0] if self.tool_choice == "required" and len(self.allowed_tools) == 1 else None
 
+    def all_parts(self) -> Iterator[Part]:
+        for message in self.messages:
+            for part in message.parts:
+                yield from part.parts if isinstance(part, Result) else (part,)
+
     def as_effort(self) -> str | None:
         if self.effort or not self.budget or self.budget < 0:
             return self.effort
@@ -132,6 +140,20 @@ class Request(Struct, kw_only=True):
         """The knobs that a target has. The others are noted as dropped."""
         self.dropped += [name for name in self.sampling if name not in names]
         return {name: value for name, value in self.sampling.items() if name in names}
+
+    def drop_unsigned_thoughts(self) -> None:
+        """For a target that takes back only the reasoning that it can verify."""
+        for message in self.messages:
+            kept = [part for part in message.parts if not isinstance(part, Thinking) or part.signature]
+            if len(kept) < len(message.parts):
+                message.parts = kept
+                self.dropped.append("unsigned reasoning")
+
+    def drop_strict_and_detail(self) -> None:
+        if any(tool.strict for tool in self.tools):
+            self.dropped.append("tools.strict")
+        if any(isinstance(part, Media) and part.detail for part in self.all_parts()):
+            self.dropped.append("image detail")
 
 
 def text_of(parts: list[Part], separator: str = "\n\n") -> str:

@@ -19,10 +19,11 @@ class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     drop_fields: tuple[str, ...] = ()
     cache_marks: bool = False
     short_call_ids: bool = False  # exactly nine letters or digits
+    named_call_id_models: tuple[str, ...] = ("*[Kk]imi*",)  # they need `functions.NAME:N` back, however long
     reasoning_content: Literal["given", "always", "never"] = "given"
     adaptive_thinking_models: tuple[str, ...] = ("*claude-opus-4-6*", "*claude-sonnet-4-6*", *_NEWEST_CLAUDE)
     no_sampling_models: tuple[str, ...] = ("o[1-9]*", "gpt-[5-9]*", *_NEWEST_CLAUDE)
-    no_reasoning_models: tuple[str, ...] = ("gpt-[34]*",)
+    no_reasoning_models: tuple[str, ...] = ("gpt-[34]*", "*gemini-1.*", "*gemini-2.0*", "*claude-3-[5hos]*")
     project: str | None = None  # Google Cloud
     location: str = "global"
 

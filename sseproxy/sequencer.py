@@ -8,7 +8,7 @@ from msgspec import Struct
 from sseproxy.errors import bad_answer
 from sseproxy.events import BlockEnd, BlockStart, Delta, Event, Finish, Start
 from sseproxy.jsontext import Json, as_object
-from sseproxy.model import Call, Native, Part, Text
+from sseproxy.model import Call, Native, Part, Refusal, Text
 
 MAX_NOTES = 100
 
@@ -49,6 +49,7 @@ class Sequencer:
         """Begin a block. Whatever `text` it has is its first piece."""
         self.start()
         part.extra = part.extra if self.same_format else None
+        self.finish.refused |= isinstance(part, Refusal)
         if isinstance(part, Call):
             self.calls += 1
             part.id = part.id or f"{self._call_prefix}{self.calls}"
@@ -114,6 +115,9 @@ class Sequencer:
         while self._line:
             block = self._line[0]
             if isinstance(call := block.part, Call):
+                if not call.name and cut:
+                    self._line.popleft()
+                    continue
                 if not call.name:
                     raise bad_answer("sent a tool call without a name")
                 if not self._settle(block, call, not cut) and self._object_arguments and not cut:

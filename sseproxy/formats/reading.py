@@ -9,7 +9,7 @@ import msgspec
 
 from sseproxy.errors import ApiError, bad_request
 from sseproxy.jsontext import Json, as_object
-from sseproxy.model import Call, Media, Part, Request, Text
+from sseproxy.model import Call, Media, Message, Part, Request, Text, text_of
 
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -30,10 +30,31 @@ def new_request(body: Json, parsed: msgspec.Struct, refused: Collection[str] = (
     known = ("model", "stream", "stream_options", *parsed.__struct_encode_fields__)
     others = [name for name, value in body.items() if name not in known and value is not None]
     for name in others:
-        if name in refused and body[name]:
+        if name in refused and is_filled(body[name]):
             raise untranslatable(name)
     knobs = {name: getattr(parsed, name, None) for name in SAMPLING}
     return Request(dropped=others, sampling={name: value for name, value in knobs.items() if value is not None})
+
+
+def is_filled(value: Any) -> bool:
+    """Some peers write an absent object with all its fields, each one empty."""
+    return any(value.values()) if isinstance(value, dict) else bool(value)
+
+
+def add_system(request: Request, parts: list[Part]) -> None:
+    """Providers take only text there, so instructions that hold more become a user's turn."""
+    if all(isinstance(part, Text) for part in parts):
+        request.system.append(text_of(parts))
+    else:
+        request.messages.append(Message("user", parts))
+
+
+def text_only(request: Request, modalities: list[str] | None, field: str) -> None:
+    """Only text comes back through a translation, so a client must be content with that."""
+    wanted = {name.lower() for name in modalities or ()}
+    if wanted and "text" not in wanted:
+        raise untranslatable(field, "without text")
+    request.dropped += [f"{field}: {name}" for name in sorted(wanted - {"text"})]
 
 
 def untranslatable(field: str, what: str = "") -> ApiError:
@@ -69,6 +90,13 @@ def linked(url: str | None, usual_mime: str, field: str, name: str | None = None
     if not url or not url.startswith(("http://", "https://")):
         raise untranslatable(field, "a file that is stored with another provider")
     return Media(mime=mime_of(url.partition("?")[0], usual_mime), url=url, name=name, field=field)
+
+
+def image(url: str | None, detail: str | None, field: str) -> Part:
+    part = linked(url, "image/jpeg", field)
+    if isinstance(part, Media) and detail != "auto":
+        part.detail = detail or None
+    return part
 
 
 def attached(data: str | None, field: str, name: str | None) -> Part:

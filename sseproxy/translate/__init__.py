@@ -38,8 +38,9 @@ def translated(ask: Ask, client: Format, upstream: Format, to: Destination) -> t
         raise ApiError(400, f"Embeddings are not translated, and this provider speaks {upstream.wire.name}.")
     request = neutral(ask, client)
     tidy(request, to.issuer)
-    aliases = Aliases(upstream.wire, to.quirks)
+    aliases = Aliases(upstream.wire, to)
     aliases.apply(request)
+    request.max_tokens = request.max_tokens or None  # some clients write 0 for "not set"
     if request.max_tokens and (cap := to.quirks.output_cap(to.model)):
         request.max_tokens = min(request.max_tokens, cap)
     if matches(to.model, to.quirks.no_sampling_models):

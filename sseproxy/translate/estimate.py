@@ -4,6 +4,7 @@ from math import ceil
 
 from sseproxy.jsontext import as_text
 from sseproxy.model import Call, Media, Part, Request, Result
+from sseproxy.translate.packed import unpacked
 
 BYTES_PER_TOKEN = 4
 PER_MESSAGE = 4
@@ -12,7 +13,8 @@ PER_ATTACHMENT = 1500  # about one large image or one page
 
 def estimate(request: Request) -> int:
     tools = [as_text([tool.name, tool.description, tool.schema]) for tool in request.tools]
-    fixed = sum(map(_text, [*request.system, *tools]))
+    output = [as_text(request.json_output.schema)] if request.json_output else []
+    fixed = sum(map(_text, [*request.system, *tools, *output]))
     return fixed + sum(PER_MESSAGE + sum(map(_part, message.parts)) for message in request.messages)
 
 
@@ -20,7 +22,7 @@ def _part(part: Part) -> int:
     if isinstance(part, Media):
         return PER_ATTACHMENT
     if isinstance(part, Result):
-        return PER_MESSAGE + sum(map(_part, part.parts))
+        return PER_MESSAGE + sum(_part(each) for packed in part.parts for each in unpacked(packed))
     return _text(part.text) + (_text(part.name) if isinstance(part, Call) else 0)
 
 

@@ -1,13 +1,10 @@
 """Gives a conversation the shape that every provider demands."""
 
 from collections import defaultdict, deque
-from contextlib import suppress
-from typing import Any
 
 from sseproxy.errors import ApiError, bad_request
-from sseproxy.formats.reading import attached, inline, linked
-from sseproxy.jsontext import as_text, loads
 from sseproxy.model import Call, Media, Message, Part, Request, Result, Text, Thinking, qualified
+from sseproxy.translate.packed import unpacked
 
 NO_RESULT = "No result was given for this call."
 
@@ -33,12 +30,16 @@ def tidy(request: Request, issuer: str) -> None:
 def _merged(request: Request, issuer: str) -> list[Message]:
     """Turns that alternate, with no empty text and no reasoning that another provider signed."""
     turns: list[Message] = []
+    gap: list[str] = []  # a client that keeps each streamed piece as a part has white space in parts of its own
     for message in request.messages:
         for part in message.parts:
             role = message.role
             if isinstance(part, Text):
-                if not part.text or part.text.isspace():
+                if not part.text.strip():
+                    gap.append(part.text)
                     continue
+                if gap and turns and turns[-1].role == role and isinstance(turns[-1].parts[-1], Text):
+                    part.text = "".join(gap) + part.text
             elif isinstance(part, Thinking):
                 if part.issuer != issuer and (part.signature or part.issuer):
                     request.dropped.append("reasoning from another provider")
@@ -51,6 +52,7 @@ def _merged(request: Request, issuer: str) -> list[Message]:
             if not turns or turns[-1].role != role:
                 turns.append(Message(role, []))
             turns[-1].parts.append(part)
+            gap.clear()
     return turns
 
 
@@ -73,35 +75,12 @@ def _answered(calls: list[Call], parts: list[Part]) -> list[Part]:
 
 
 def _result_parts(result: Result) -> list[Part]:
-    parts = [each for part in result.parts for each in _unpacked(part)]
+    parts = [each for part in result.parts for each in unpacked(part)]
     return [
         _note(part) if isinstance(part, Media) and not (part.is_image or (part.is_pdf and part.data)) else part
         for part in parts
         if isinstance(part, Media) or (isinstance(part, Text) and part.text.strip())
     ]
-
-
-def _unpacked(part: Part) -> list[Part]:
-    """Some clients send a result's list of parts as JSON text, where a model would read base64 as words."""
-    if part.text.startswith("[") and ("base64" in part.text or '"mimeType"' in part.text):
-        with suppress(ValueError, LookupError, TypeError, AttributeError, ApiError):
-            parts = list(map(_packed_part, loads(part.text)))
-            if any(isinstance(each, Media) for each in parts):
-                return parts
-    return [part]
-
-
-def _packed_part(item: Any) -> Part:
-    kind, where = item["type"], "a tool result"
-    if kind in ("input_image", "image_url"):
-        url = item["image_url"]
-        return linked(url if isinstance(url, str) else url["url"], "image/jpeg", where)
-    if kind == "input_file":
-        return attached(item["file_data"], where, item.get("filename"))
-    if kind in ("image", "document"):
-        source = item.get("source", item)
-        return inline(source.get("media_type") or source["mimeType"], source["data"], where)
-    return Text(text=item["text"] if isinstance(item.get("text"), str) else as_text(item))
 
 
 def _note(media: Media) -> Text:

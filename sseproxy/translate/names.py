@@ -5,17 +5,21 @@ from collections import Counter
 from hashlib import sha256
 from string import ascii_letters, digits
 
-from sseproxy.formats.base import Wire
+from sseproxy.formats.base import Destination, Wire
 from sseproxy.model import Call, Request, Result, Tool, qualified
-from sseproxy.quirks import Quirks
+from sseproxy.patterns import matches
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_NAMED_ID = r"functions\.[\w.-]+:\d+"
 _ALPHABET = ascii_letters + digits
 
 
 class Aliases:
-    def __init__(self, wire: Wire, quirks: Quirks) -> None:
-        self._wire, self._short_ids = wire, quirks.short_call_ids
+    def __init__(self, wire: Wire, to: Destination) -> None:
+        self._wire, self._short_ids = wire, to.quirks.short_call_ids
+        self._legal_id = _SHORT_ID if self._short_ids else wire.call_id
+        if matches(to.model, to.quirks.named_call_id_models):
+            self._legal_id = re.compile(f"{self._legal_id.pattern}|{_NAMED_ID}", self._legal_id.flags)
         self._originals: dict[str, Tool] = {}
 
     def apply(self, request: Request) -> None:
@@ -36,10 +40,9 @@ class Aliases:
                 seen.clear()
             for call in calls:
                 seen[call.id] += 1
-                call.id, call.name = (
-                    self._id(call.id, seen[call.id]),
-                    self._name(qualified(call.namespace, call.name)),
-                )
+                alias = self._name(qualified(call.namespace, call.name))
+                self._originals.setdefault(alias, Tool(name=call.name, namespace=call.namespace))
+                call.id, call.name = self._id(call.id, seen[call.id]), alias
 
     def restore(self, call: Call) -> None:
         if tool := self._originals.get(call.name):
@@ -52,7 +55,7 @@ class Aliases:
         return f"{'' if readable[:1].isalpha() else '_'}{readable}_{_digest(name, 12)}"
 
     def _id(self, call_id: str, occurrence: int) -> str:
-        if occurrence == 1 and (_SHORT_ID if self._short_ids else self._wire.call_id).fullmatch(call_id):
+        if occurrence == 1 and self._legal_id.fullmatch(call_id):
             return call_id
         original = f"{occurrence}:{call_id}"
         return _digest(original, 9) if self._short_ids else f"call_{_digest(original, 24)}"

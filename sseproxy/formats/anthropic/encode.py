@@ -104,7 +104,7 @@ def _block(part: Part) -> Json:
 
 
 def _outcome(finish: Finish) -> Json:
-    outcome = {"stop_reason": _REASONS[finish.reason], "stop_sequence": None, "usage": _usage(finish.tokens)}
+    outcome = {"stop_reason": _REASONS[finish.plain_reason], "stop_sequence": None, "usage": _usage(finish.tokens)}
     return outcome | {name: value for name, value in (finish.extra or {}).items() if value}
 
 

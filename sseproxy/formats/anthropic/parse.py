@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
-from sseproxy.formats.reading import choose_tools, inline, linked, new_request, typed, untranslatable
+from sseproxy.formats.reading import add_system, choose_tools, inline, linked, new_request, typed, untranslatable
 from sseproxy.jsontext import Json, as_text
-from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool, text_of
+from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool
 from sseproxy.signatures import unseal
 
 _BILLING_BLOCK = "x-anthropic-billing-header"  # differs in every request, which defeats prompt caches
@@ -85,7 +85,7 @@ class _Body(Struct):
     top_k: int | None = None
     stop_sequences: list[str] | None = None
     thinking: _Thinking | None = None
-    output_config: _Output | None = field(default_factory=_Output)
+    output_config: _Output | None = None
     output_format: _Format | None = None
 
 
@@ -96,17 +96,18 @@ def parse(data: Json) -> Request:
         if part.text.startswith(_BILLING_BLOCK):
             request.dropped.append(_BILLING_BLOCK)
             part.text = part.text.partition("\n")[2]
-        request.system.append(part.text)
+        add_system(request, [part])
     for index, message in enumerate(body.messages):
         parts = _parts(request, message.content, f"messages[{index}].content")
         if message.role == "system":
-            request.system.append(text_of(parts))
+            add_system(request, parts)
         else:
             request.messages.append(Message(message.role, parts))
     for index, tool in enumerate(body.tools or ()):
         if tool.type in (None, "custom"):
             declared = Tool(name=tool.name, description=tool.description, schema=tool.input_schema, strict=tool.strict)
             request.tools.append(declared)
+            request.dropped += [f"tools.{name}" for name in data["tools"][index] if name not in _Tool.__struct_fields__]
         else:
             request.dropped.append(f"tools[{index}]: {tool.type}")
     if choice := body.tool_choice:

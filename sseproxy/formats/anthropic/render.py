@@ -1,24 +1,27 @@
 """The neutral request, for an Anthropic provider."""
 
+from typing import Any
+
 from sseproxy.formats.anthropic.wire import MIN_BUDGET, needs_signed_thinking
 from sseproxy.formats.base import Destination
 from sseproxy.formats.reading import arguments_of, untranslatable
 from sseproxy.jsontext import Json, present
-from sseproxy.model import Call, Media, Message, Part, Request, Result, Thinking, Tool
+from sseproxy.model import JSON_ONLY, Call, Media, Message, Part, Request, Result, Thinking, Tool
 from sseproxy.patterns import matches
 
-JSON_ONLY = "Answer with one valid JSON object and nothing else."
 MAX_TEMPERATURE = 1.0
 
 
 def render(request: Request, to: Destination) -> Json:
+    request.drop_unsigned_thoughts()
+    request.drop_strict_and_detail()
     system, output = list(request.system), request.json_output
     if output and not output.schema:
         system.append(JSON_ONLY)
         request.dropped.append("JSON mode, sent as system text")
     body = present(
         system=[{"type": "text", "text": text} for text in system] or None,
-        messages=[rendered for message in request.messages if (rendered := _message(message))["content"]],
+        messages=[_message(message) for message in request.messages if message.parts],
         tools=list(map(_tool, request.tools)) or None,
         tool_choice=_tool_choice(request),
     )
@@ -30,7 +33,7 @@ def render(request: Request, to: Destination) -> Json:
     body["max_tokens"] = request.max_tokens or _default_limit(request, to)
     body |= present(stop_sequences=request.stop or None) | _thinking(request, to, body)
     if output and output.schema:
-        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": output.schema}
+        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": _closed(output.schema)}
     body |= _sampling(request, "thinking" in body)
     if to.quirks.cache_marks:
         _mark_for_cache(body)
@@ -45,7 +48,8 @@ def _default_limit(request: Request, to: Destination) -> int:
 def _thinking(request: Request, to: Destination, body: Json) -> Json:
     if not (budget := request.as_budget()):
         return {}
-    if request.tool_choice != "required" and not needs_signed_thinking(body["messages"]):
+    able = not matches(to.model, to.quirks.no_reasoning_models)
+    if able and request.tool_choice != "required" and not needs_signed_thinking(body["messages"]):
         if matches(to.model, to.quirks.adaptive_thinking_models):
             effort = {"minimal": "low", "xhigh": "high"}.get(request.as_effort() or "", request.as_effort())
             return present(thinking={"type": "adaptive"}, output_config=effort and {"effort": effort})
@@ -66,6 +70,21 @@ def _sampling(request: Request, thinking: bool) -> Json:
         request.sampling["temperature"] = MAX_TEMPERATURE
         request.dropped.append("temperature above 1")
     return request.take_sampling("temperature", "top_k")
+
+
+def _closed(schema: Any) -> Any:
+    """An output schema is refused unless each object rules out further properties."""
+    if isinstance(schema, list):
+        return list(map(_closed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    closed = {"additionalProperties": False} | schema if schema.get("properties") else dict(schema)
+    for name, value in schema.items():
+        if name in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            closed[name] = {key: _closed(each) for key, each in value.items()}
+        elif name in ("items", "prefixItems", "anyOf", "oneOf"):
+            closed[name] = _closed(value)
+    return closed
 
 
 def _mark_for_cache(body: Json) -> None:
@@ -93,8 +112,7 @@ def _tool_choice(request: Request) -> Json | None:
 
 
 def _message(message: Message) -> Json:
-    kept = [part for part in message.parts if not isinstance(part, Thinking) or part.signature]
-    return {"role": message.role, "content": list(map(_block, kept))}
+    return {"role": message.role, "content": list(map(_block, message.parts))}
 
 
 def _block(part: Part) -> Json:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sseproxy.jsontext import Json
+from sseproxy.jsontext import Json, present
 
 _USER_DATA = frozenset(("args", "response", "parameters", "labels", "properties", "defs", "example", "default"))
 _LISTS = frozenset(("contents", "parts", "tools", "functionDeclarations"))  # one item may stand alone
@@ -30,7 +30,7 @@ def json_schema(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     result: Json = {}
-    for name, value in schema.items():
+    for name, value in present(**schema).items():  # to Google, null means unset
         name = {"defs": "$defs", "ref": "$ref"}.get(name, _camel(name))
         if name in ("properties", "$defs") and isinstance(value, dict):
             value = {key: json_schema(each) for key, each in value.items()}

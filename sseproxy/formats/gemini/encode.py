@@ -99,7 +99,7 @@ class GeminiWriter(Writer):
         if self._thoughts or not parts:
             parts.append(self._signed({"text": ""}))
         native = finish.extra or {}
-        chunk = self._chunk(parts, **{"finishReason": _REASONS[finish.reason]} | native.get("candidate", {}))
+        chunk = self._chunk(parts, **{"finishReason": _REASONS[finish.plain_reason]} | native.get("candidate", {}))
         if tokens := finish.tokens:
             chunk["usageMetadata"] = present(
                 promptTokenCount=tokens.input,

@@ -5,13 +5,22 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from sseproxy.formats.gemini.dialect import camel_case, json_schema
 from sseproxy.formats.gemini.wire import counted
-from sseproxy.formats.reading import choose_tools, inline, linked, new_request, typed, untranslatable
-from sseproxy.jsontext import Json, as_text
-from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool, text_of
+from sseproxy.formats.reading import (
+    add_system,
+    choose_tools,
+    inline,
+    linked,
+    new_request,
+    text_only,
+    typed,
+    untranslatable,
+)
+from sseproxy.jsontext import Json, as_text, present, without
+from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool
 from sseproxy.signatures import is_sealed, unseal
 
 _MODES = {"AUTO": "auto", "VALIDATED": "auto", "MODE_UNSPECIFIED": "auto", "ANY": "required", "NONE": "none"}
@@ -23,7 +32,7 @@ class _Camel(Struct, rename="camel"):
 
 
 class _Blob(_Camel):
-    mime_type: str = ""
+    mime_type: str | None = None
     data: str = ""
     file_uri: str = ""
 
@@ -67,7 +76,7 @@ class _Tool(_Camel):
 
 
 class _Calling(_Camel):
-    mode: str = "AUTO"
+    mode: str | None = None
     allowed_function_names: list[str] | None = None
 
 
@@ -103,29 +112,28 @@ class _Body(_Camel):
     system_instruction: _Content | str | None = None
     tools: list[_Tool] | None = None
     tool_config: _ToolConfig | None = None
-    generation_config: _Generation | None = field(default_factory=_Generation)
+    generation_config: _Generation | None = None
 
 
 def parse(data: Json) -> Request:
     data = camel_case(counted(data))
     body = typed(data, _Body)
     config = body.generation_config or _Generation()
-    request = new_request(data.get("generationConfig") or {}, config, ("responseLogprobs", "speechConfig"))
+    request = new_request(data.get("generationConfig") or {}, config)
     request.dropped += new_request(data, body, ("cachedContent",)).dropped
     history = _History(request)
     system = body.system_instruction
-    request.system = [system if isinstance(system, str) else text_of(history.parts(system, "systemInstruction"))]
+    add_system(request, [Text(text=system)] if isinstance(system, str) else history.parts(system, "systemInstruction"))
     for index, content in enumerate(body.contents):
         history.add(content, f"contents[{index}]")
     for index, tool in enumerate(body.tools or ()):
-        request.dropped += [
-            f"tools[{index}]: {kind}" for kind in data["tools"][index] if kind != "functionDeclarations"
-        ]
+        hosted = without(present(**data["tools"][index]), "functionDeclarations")
+        request.dropped += [f"tools[{index}]: {kind}" for kind in hosted]
         for each in tool.function_declarations or ():
             schema = each.parameters_json_schema or json_schema(each.parameters)
             request.tools.append(Tool(name=each.name, description=each.description, schema=schema))
     if calling := body.tool_config and body.tool_config.function_calling_config:
-        choose_tools(request, calling.mode.upper(), "toolConfig.functionCallingConfig.mode", _MODES)
+        choose_tools(request, (calling.mode or "AUTO").upper(), "toolConfig.functionCallingConfig.mode", _MODES)
         request.allowed_tools = calling.allowed_function_names or []
     _generation(request, config)
     return request
@@ -134,8 +142,7 @@ def parse(data: Json) -> Request:
 def _generation(request: Request, config: _Generation) -> None:
     if (config.candidate_count or 1) > 1:
         raise untranslatable("generationConfig.candidateCount", "above 1")
-    if {name.upper() for name in config.response_modalities or ()} - {"TEXT"}:
-        raise untranslatable("generationConfig.responseModalities", "other than TEXT")
+    text_only(request, config.response_modalities, "generationConfig.responseModalities")
     if config.response_mime_type not in (None, "", "text/plain", "application/json"):
         raise untranslatable("generationConfig.responseMimeType", config.response_mime_type)
     schema = config.response_json_schema or json_schema(config.response_schema)
@@ -169,7 +176,7 @@ class _History:
             self._waiting.clear()
         parts = self.parts(content, where)
         if content.role == "system":
-            self._request.system.append(text_of(parts))
+            add_system(self._request, parts)
             return
         messages.append(Message("assistant" if by_model else "user", [p for p in parts if not isinstance(p, Result)]))
         messages += [Message("user", [part]) for part in parts if isinstance(part, Result)]
@@ -193,9 +200,9 @@ class _History:
         if part.function_response:
             return [self._result(part.function_response, f"{where}.functionResponse")]
         if blob := part.inline_data:
-            return [inline(blob.mime_type, blob.data, where)]
+            return [inline(blob.mime_type or "", blob.data, where)]
         if file := part.file_data:
-            return [linked(None if file.file_uri.startswith(_STORED) else file.file_uri, file.mime_type, where)]
+            return [linked(None if file.file_uri.startswith(_STORED) else file.file_uri, file.mime_type or "", where)]
         if code := part.executable_code or part.code_execution_result:
             return [Text(text=as_text(code))]
         if part.tool_call or part.tool_response:

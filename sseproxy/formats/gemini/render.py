@@ -19,6 +19,8 @@ def render(request: Request, to: Destination, *, call_ids: bool) -> Json:
         raise bad_request(request.stop_field, f"has more than the {MAX_STOPS} sequences that the provider takes.")
     if request.parallel_calls is False:
         request.dropped.append("parallel_tool_calls")
+    request.drop_unsigned_thoughts()
+    request.drop_strict_and_detail()
     nested_media = not matches(to.model, _TEXT_ONLY_RESULTS)
     contents = [
         _user(message, call_ids, nested_media) if message.role == "user" else _model(message, call_ids)
@@ -79,9 +81,8 @@ def _model(message: Message, call_ids: bool) -> Json:
     signed: Json = {}
     for part in message.parts:
         if isinstance(part, Thinking):
-            if part.signature:
-                parts += [{"text": "", **signed}] if signed else []
-                signed = {"thoughtSignature": part.signature}
+            parts += [{"text": "", **signed}] if signed else []
+            signed = {"thoughtSignature": part.signature}
             continue
         if isinstance(part, Call):
             call = present(id=part.id if call_ids else None, name=part.name, args=arguments_of(part))

@@ -5,13 +5,16 @@ from typing import Any
 from sseproxy.errors import bad_answer
 from sseproxy.events import Finish, Reason
 from sseproxy.formats.base import Decoder
+from sseproxy.formats.openai.extras import joined, merge
+from sseproxy.formats.reading import is_filled
 from sseproxy.jsontext import Json, as_text, without
 from sseproxy.model import Call, Refusal, Text, Thinking
 from sseproxy.sequencer import Sequencer
 
-_REASONS: dict[str, Reason] = {"length": "length", "model_length": "length", "content_filter": "filtered"}
+_LENGTH = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
+_FILTERED = ("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive")
+_BROKEN = ("abort", "insufficient_system_resource", "network_error", "malformed_function_call", "function_call_filter")
 _NEUTRAL = ("role", "content", "refusal", "reasoning_content", "reasoning", "tool_calls")
-_GROWING = ("text", "summary", "data", "transcript", "arguments")  # strings that arrive in pieces
 
 
 class ChatDecoder(Decoder):
@@ -20,34 +23,45 @@ class ChatDecoder(Decoder):
         self._by_index: dict[Any, int] = {}  # None stands for the latest call
         self._by_id: dict[str, int] = {}
         self._reasoning: bool | None = None  # False while the field has come but was empty
-        self._details: list[Json] = []
+        self._signed: Json = {}  # the fields that hold other vendors' signatures
         self._native: Json = {"top": {}, "choice": {}, "message": {}}
 
     def frame(self, data: Json) -> None:
+        self._read(data, "delta", "message")
+
+    def body(self, data: Json) -> None:
+        self._read(data, "message", "delta")
+
+    def end(self) -> Finish:
+        details = joined(self._signed.get("reasoning_details") or [])
+        if self.out.same_format:
+            self.out.finish.extra = joined(self._native)
+        elif self.out.calls and any(each.get("signature") or each.get("data") for each in details):
+            self.out.whole(Thinking(signature=as_text({"reasoning_details": details})))
+        return super().end()
+
+    def _read(self, data: Json, usual: str, other: str) -> None:
+        """Some servers fill in both `delta` and `message`, and some the wrong one."""
         if data.get("id"):
             self.out.start(data["id"], data.get("model"))
         for choice in data.get("choices") or ():
             if choice.get("index"):
                 raise bad_answer("sent several choices, which cannot be rebuilt as one reply")
-            message = choice.get("delta") or choice.get("message") or {}
+            field = other if choice.get(usual) is None else usual
+            message = choice.get(field) or {}
             if len(message) == 1 and type(content := message.get("content")) is str and content:
                 self.out.write(Text, content)
             else:
-                self._message(message, whole="delta" not in choice)
+                self._message(message, whole=field == "message")
             if reason := choice.get("finish_reason"):
-                self.out.finish.reason = _REASONS.get(reason, "stop")
+                self.out.finish.reason = _reason(reason)
             if self.out.same_format:
-                _merge(self._native["choice"], without(choice, "index", "delta", "message", "finish_reason"))
-                _merge(self._native["message"], without(message, *_NEUTRAL))
+                merge(self._native["choice"], without(choice, "index", "delta", "message", "finish_reason"))
+                merge(self._native["message"], without(message, *_NEUTRAL))
         if self.out.same_format:
             self._native["top"] |= {k: v for k, v in without(data, "object", "choices").items() if v is not None}
-
-    def end(self) -> Finish:
-        if self.out.same_format:
-            self.out.finish.extra = self._native
-        elif self.out.calls and any(each.get("signature") or each.get("data") for each in self._details):
-            self.out.whole(Thinking(signature=as_text({"reasoning_details": self._details})))
-        return super().end()
+        elif data.get("citations") or data.get("search_results"):
+            self.out.drop("citations")
 
     def _message(self, message: Json, whole: bool) -> None:
         field = (
@@ -59,18 +73,21 @@ class ChatDecoder(Decoder):
         parts: list[Json] = [{"text": content}] if isinstance(content, str) else content or []
         for part in parts:
             if part.get("type") == "thinking":  # Mistral
-                self._think("".join(each.get("text", "") for each in part["thinking"]), field)
+                pieces = [part["thinking"]] if isinstance(part["thinking"], str) else part["thinking"]
+                self._think("".join(each if isinstance(each, str) else each.get("text", "") for each in pieces), field)
             elif part.get("text"):
                 self.out.write(Text, part["text"])
         if message.get("refusal"):
             self.out.write(Refusal, message["refusal"])
-        for call in message.get("tool_calls") or ():
-            self._call(call, whole)
+        calls = message.get("tool_calls") or []
         if not self.out.same_format:
-            _extend(self._details, message.get("reasoning_details") or [])
-            for name in ("annotations", "audio", "images", "function_call"):
-                if message.get(name):
+            merge(self._signed, {name: message.get(name) for name in ("reasoning_details", "extra_content")})
+            for name in ("annotations", "audio", "images"):
+                if is_filled(message.get(name)):
                     self.out.drop(name, visibly=name != "annotations")
+            calls = calls or [{"function": message.get("function_call")}]
+        for call in calls:
+            self._call(call, whole)
 
     def _think(self, text: str, field: str) -> None:
         self._reasoning = self._reasoning or bool(text)
@@ -80,7 +97,9 @@ class ChatDecoder(Decoder):
             self.out.open(Thinking, Thinking(text=text, extra={"field": field}))
 
     def _call(self, delta: Json, whole: bool) -> None:
-        function = delta.get("function") or delta.get("custom") or {}
+        function = next((delta[kind] for kind in ("function", "custom") if is_filled(delta.get(kind))), {})
+        if not (function or delta.get("id")):
+            return
         arguments = function.get("arguments", function.get("input")) or ""
         key = None if whole else self._known_call(delta, function)
         if key is None:
@@ -108,37 +127,22 @@ class ChatDecoder(Decoder):
         if self._reasoning is False:  # DeepSeek wants the field back even when it was empty
             self._reasoning = True
             self.out.whole(Thinking())
-        if delta.get("extra_content") and not self.out.same_format:  # Gemini's signature, behind its Chat API
-            self.out.whole(Thinking(signature=as_text({"extra_content": delta["extra_content"]})))
+        signed = delta.get("extra_content") or self._signed.pop("extra_content", None)
+        if signed and not self.out.same_format:  # Gemini's signature, behind its Chat API
+            self.out.whole(Thinking(signature=as_text({"extra_content": joined(signed)})))
         key, call_id = self.out.calls, delta.get("id") or ""
         extra = without(delta, "index", "id", "type", "function", "custom")
         fresh_id = "" if call_id in self._by_id else call_id
-        self.out.open(key, Call(id=fresh_id, name=function.get("name") or "", custom="custom" in delta, extra=extra))
+        custom = function is delta.get("custom")
+        self.out.open(key, Call(id=fresh_id, name=function.get("name") or "", custom=custom, extra=extra))
         if call_id:
             self._by_id.setdefault(call_id, key)
         return key
 
 
-def _merge(into: Json, piece: Json) -> None:
-    """Add one chunk's share of the fields that only this format knows."""
-    for name, value in piece.items():
-        before = into.get(name)
-        if isinstance(value, dict) and isinstance(before, dict):
-            _merge(before, value)
-        elif isinstance(value, list) and isinstance(before, list):
-            _extend(before, value)
-        elif name in _GROWING and isinstance(value, str) and isinstance(before, str):
-            into[name] = before + value
-        elif value or not before:
-            into[name] = value
-
-
-def _extend(items: list[Any], more: list[Any]) -> None:
-    for item in more:
-        last = items[-1] if items and isinstance(items[-1], dict) and isinstance(item, dict) else {}
-        if last.get("type") in ("reasoning.text", "reasoning.summary") and all(
-            last.get(name) == item.get(name) for name in ("type", "index")
-        ):
-            _merge(last, item)
-        else:
-            items.append(item)
+def _reason(given: str) -> Reason:
+    """Servers that front another vendor's model often pass on that vendor's word."""
+    name = given.partition(":")[0].lower()
+    if name in _BROKEN:
+        raise bad_answer(f"stopped with {given}")
+    return "length" if name in _LENGTH else "filtered" if name in _FILTERED else "stop"

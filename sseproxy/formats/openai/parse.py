@@ -5,16 +5,28 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from sseproxy.errors import bad_request
-from sseproxy.formats.reading import attached, choose_tools, inline, linked, new_request, typed, untranslatable
+from sseproxy.formats.reading import (
+    add_system,
+    attached,
+    choose_tools,
+    image,
+    inline,
+    is_filled,
+    new_request,
+    text_only,
+    typed,
+    untranslatable,
+)
 from sseproxy.jsontext import Json, as_text
-from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Thinking, Tool, text_of
+from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Thinking, Tool
 from sseproxy.signatures import is_sealed, unseal
 
-_REFUSED = ("audio", "logprobs", "top_logprobs", "logit_bias", "functions", "function_call", "web_search_options")
+_REFUSED = ("functions", "function_call")  # their calls would have to return in that older shape
 
 
 class _Media(Struct):
     url: str | None = None
+    detail: str | None = None
     data: str = ""
     format: str = "wav"
     file_data: str | None = None
@@ -44,10 +56,14 @@ class _Function(Struct):
 class _Tool(Struct):
     """A declaration, a call and a forced choice all have this shape."""
 
-    type: str = "function"
+    type: str | None = None
     id: str | None = None
     function: _Function | None = None
     custom: _Function | None = None
+
+    def __post_init__(self) -> None:
+        if self.custom and not self.custom.name:
+            self.custom = None
 
 
 class _Allowed(Struct):
@@ -69,6 +85,7 @@ class _Message(Struct):
     function_call: Any = None
     audio: Any = None
     reasoning_content: str | None = None
+    reasoning: str | Json | None = None
     reasoning_details: list[Json] | None = None
 
 
@@ -78,9 +95,18 @@ class Schema(Struct):
     strict: bool | None = None
 
 
-class _Format(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: Schema = field(default_factory=Schema)
+class _Format(Schema):
+    """Together and llama.cpp take the schema at this level."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Schema | None = None
+
+
+class _Reasoning(Struct):
+    """OpenRouter's."""
+
+    effort: str | None = None
+    max_tokens: int | None = None
 
 
 class _Body(Struct):
@@ -100,6 +126,7 @@ class _Body(Struct):
     n: int | None = None
     modalities: list[str] | None = None
     reasoning_effort: str | None = None
+    reasoning: _Reasoning | None = None
     response_format: _Format | None = None
 
 
@@ -108,8 +135,7 @@ def parse(data: Json) -> Request:
     request = new_request(data, body, _REFUSED)
     if (body.n or 1) > 1:
         raise untranslatable("n", "above 1")
-    if set(body.modalities or ()) - {"text"}:
-        raise untranslatable("modalities", "other than text")
+    text_only(request, body.modalities, "modalities")
     for index, message in enumerate(body.messages):
         _message(request, message, f"messages[{index}]")
     for index, tool in enumerate(body.tools or ()):
@@ -121,11 +147,13 @@ def parse(data: Json) -> Request:
         else:
             request.dropped.append(f"tools[{index}]: {tool.type}")
     _tool_choice(request, body.tool_choice)
-    request.parallel_calls, request.effort = body.parallel_tool_calls, body.reasoning_effort
+    reasoning = body.reasoning or _Reasoning()
+    request.effort, request.budget = body.reasoning_effort or reasoning.effort, reasoning.max_tokens
+    request.parallel_calls = body.parallel_tool_calls
     request.max_tokens = body.max_completion_tokens or body.max_tokens
     request.stop = [body.stop] if body.stop and isinstance(body.stop, str) else list(body.stop or ())
-    if body.response_format:
-        request.json_output = json_output(body.response_format.type, body.response_format.json_schema)
+    if wanted := body.response_format:
+        request.json_output = json_output(wanted.type, wanted.json_schema or wanted)
     return request
 
 
@@ -143,7 +171,7 @@ def json_output(kind: str, spec: Schema) -> JsonOutput | None:
 
 def _message(request: Request, message: _Message, where: str) -> None:
     for name in ("function_call", "audio"):
-        if getattr(message, name):
+        if is_filled(getattr(message, name)):
             raise untranslatable(f"{where}.{name}")
     content = message.content
     if isinstance(content, str):
@@ -159,10 +187,10 @@ def _message(request: Request, message: _Message, where: str) -> None:
         calls = [_call(call, f"{where}.tool_calls") for call in message.tool_calls or ()]
         parts = [*_thoughts(message), *parts, Text(text=message.refusal or ""), *calls]
         request.messages.append(Message("assistant", parts))
-    elif message.role == "user" or not all(isinstance(part, Text) for part in parts):
+    elif message.role == "user":
         request.messages.append(Message("user", parts))
     else:
-        request.system.append(text_of(parts))
+        add_system(request, parts)
 
 
 def _part(request: Request, part: _Part, where: str) -> Part:
@@ -170,8 +198,12 @@ def _part(request: Request, part: _Part, where: str) -> Part:
         request.dropped.append("cache_control")
     if part.type in ("text", "refusal"):
         return Text(text=part.text or part.refusal or "")
+    if part.type == "thinking":  # Mistral's, in a reply that the client sends back
+        request.dropped.append("reasoning from another provider")
+        return Text()
     if part.type == "image_url":
-        return linked(part.image_url if isinstance(part.image_url, str) else part.image_url.url, "image/jpeg", where)
+        given = _Media(url=part.image_url) if isinstance(part.image_url, str) else part.image_url
+        return image(given.url, given.detail, where)
     if part.type == "input_audio":
         return inline(f"audio/{part.input_audio.format}", part.input_audio.data, where)
     if part.type == "file":
@@ -181,9 +213,10 @@ def _part(request: Request, part: _Part, where: str) -> Part:
 
 def _thoughts(message: _Message) -> list[Thinking]:
     sealed = [detail["data"] for detail in message.reasoning_details or () if is_sealed(detail.get("data"))]
-    if sealed or message.reasoning_content is None:
+    if sealed:
         return [thought for envelope in sealed for thought in unseal(envelope)]
-    return [Thinking(text=message.reasoning_content)]
+    shown = message.reasoning or message.reasoning_content
+    return [Thinking(text=shown)] if isinstance(shown, str) else []
 
 
 def _call(call: _Tool, where: str) -> Call:
@@ -198,11 +231,11 @@ def _call(call: _Tool, where: str) -> Call:
 
 def _tool_choice(request: Request, choice: str | _Choice | None) -> None:
     if isinstance(choice, str):
-        choose_tools(request, choice, "tool_choice")
+        choose_tools(request, choice, "tool_choice", {"any": "required"})  # Mistral's word
     elif choice:
         allowed = choice.allowed_tools or _Allowed("required", [choice])
         choose_tools(request, allowed.mode, "tool_choice")
         for tool in allowed.tools:
             if not (named := tool.function or tool.custom):
-                raise untranslatable("tool_choice", tool.type)
+                raise untranslatable("tool_choice", tool.type or "")
             request.allowed_tools.append(named.name)

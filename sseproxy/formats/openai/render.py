@@ -4,7 +4,20 @@ from sseproxy.errors import bad_request
 from sseproxy.formats.base import Destination
 from sseproxy.formats.reading import untranslatable
 from sseproxy.jsontext import Json, as_object, present
-from sseproxy.model import Call, JsonOutput, Media, Message, Part, Request, Result, Thinking, Tool, text_of
+from sseproxy.model import (
+    JSON_ONLY,
+    Call,
+    JsonOutput,
+    Media,
+    Message,
+    Part,
+    Request,
+    Result,
+    Text,
+    Thinking,
+    Tool,
+    text_of,
+)
 from sseproxy.patterns import matches
 
 MAX_STOPS = 4
@@ -14,7 +27,10 @@ _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mp3": "mp3", "audio/m
 def render(request: Request, to: Destination) -> Json:
     if len(request.stop) > MAX_STOPS:
         raise bad_request(request.stop_field, f"has more than the {MAX_STOPS} sequences that the provider takes.")
-    messages = [{"role": "system", "content": "\n\n".join(request.system)}] if request.system else []
+    if to.quirks.reasoning_content == "never":
+        request.drop_unsigned_thoughts()
+    system = request.system + json_reminder(request, request.system)
+    messages = [{"role": "system", "content": "\n\n".join(system)}] if system else []
     for message in request.messages:
         messages += _user(message) if message.role == "user" else _assistant(message, to)
     forced = request.forced_tool
@@ -41,6 +57,14 @@ def effort(request: Request, to: Destination) -> str | None:
         request.dropped.append("reasoning effort")
         return None
     return request.as_effort()
+
+
+def json_reminder(request: Request, system: list[str]) -> list[str]:
+    """OpenAI refuses JSON mode unless a message has the word in it."""
+    if not request.json_output or request.json_output.schema:
+        return []
+    texts = system + [part.text for part in request.all_parts() if isinstance(part, Text)]
+    return [] if any("json" in text.lower() for text in texts) else [JSON_ONLY]
 
 
 def json_schema(output: JsonOutput) -> Json:
@@ -76,7 +100,10 @@ def _part(part: Part) -> Json:
     if not isinstance(part, Media):
         return {"type": "text", "text": part.text}
     if part.is_image:
-        return {"type": "image_url", "image_url": {"url": part.link}}
+        return {
+            "type": "image_url",
+            "image_url": present(url=part.link, detail=part.detail if part.detail in ("low", "high") else None),
+        }
     if part.data and part.is_pdf:
         return {"type": "file", "file": {"filename": part.name or "document.pdf", "file_data": part.link}}
     if part.data and part.mime in _AUDIO:

@@ -52,8 +52,9 @@ class ResponsesDecoder(Decoder):
             self.out.start(data["response"].get("id"), data["response"].get("model"))
         elif kind in ENDINGS:
             response = data.get("response") or {}
+            streamed = dict(self._places)  # these items may share an id, or have none
             for index, item in enumerate(response.get("output") or ()):
-                self._complete(self._places.get(item.get("id"), index), item)
+                self._complete(streamed.get(item.get("id") or "", index), item)
             self._conclude(response | {"status": "incomplete"} if kind == "response.incomplete" else response)
 
     def body(self, data: Json) -> None:

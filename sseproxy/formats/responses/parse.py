@@ -7,12 +7,21 @@ from typing import Literal
 from msgspec import Struct
 
 from sseproxy.formats.openai.parse import Schema, custom_tool, json_output
-from sseproxy.formats.reading import attached, choose_tools, linked, new_request, typed, untranslatable
+from sseproxy.formats.reading import (
+    add_system,
+    attached,
+    choose_tools,
+    image,
+    linked,
+    new_request,
+    typed,
+    untranslatable,
+)
 from sseproxy.jsontext import Json, as_text
-from sseproxy.model import Call, Message, Part, Request, Result, Text, Tool, qualified, text_of
+from sseproxy.model import Call, Message, Part, Request, Result, Text, Tool, qualified
 from sseproxy.signatures import unseal
 
-_REFUSED = ("previous_response_id", "conversation", "prompt", "background", "top_logprobs")
+_REFUSED = ("previous_response_id", "conversation", "prompt", "background")
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search", "mcp_")
 
 
@@ -21,6 +30,7 @@ class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    detail: str | None = None
     file_data: str | None = None
     file_url: str | None = None
     filename: str | None = None
@@ -46,7 +56,7 @@ class _Item(Struct):
     name: str | None = None
     namespace: str | None = None
     arguments: str | Json | None = None
-    input: str = ""
+    input: str | None = None
     output: str | list[_Part] | Json | None = None
     summary: list[_Part] | None = None
     encrypted_content: str | None = None
@@ -120,12 +130,12 @@ def _item(request: Request, item: _Item, where: str) -> None:
     kind = item.type or ("message" if item.role else "item_reference")
     if kind == "message":
         parts = _parts(item.content, f"{where}.content")
-        if item.role in ("system", "developer") and all(isinstance(part, Text) for part in parts):
-            request.system.append(text_of(parts))
+        if item.role in ("system", "developer"):
+            add_system(request, parts)
         else:
             request.messages.append(Message("assistant" if item.role == "assistant" else "user", parts))
     elif kind in ("function_call", "custom_tool_call"):
-        arguments = {"input": item.input} if kind == "custom_tool_call" else item.arguments or ""
+        arguments = {"input": item.input or ""} if kind == "custom_tool_call" else item.arguments or ""
         text = arguments if isinstance(arguments, str) else as_text(arguments)
         call = Call(id=item.call_id or "", name=item.name or "", namespace=item.namespace, text=text)
         request.messages.append(Message("assistant", [call]))
@@ -155,7 +165,7 @@ def _part(part: _Part, where: str) -> Part:
     if part.type in ("input_text", "output_text", "text", "refusal"):
         return Text(text=part.text or part.refusal or "")
     if part.type == "input_image":
-        return linked(part.image_url, "image/jpeg", where)
+        return image(part.image_url, part.detail, where)
     if part.type == "input_file" and part.file_url:
         return linked(part.file_url, "application/pdf", where, part.filename)
     if part.type == "input_file":

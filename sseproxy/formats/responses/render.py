@@ -1,10 +1,10 @@
 """The neutral request, for a Responses provider."""
 
 from sseproxy.formats.base import Destination
-from sseproxy.formats.openai.render import effort, function, json_schema
+from sseproxy.formats.openai.render import effort, function, json_reminder, json_schema
 from sseproxy.formats.reading import untranslatable
 from sseproxy.jsontext import Json, present
-from sseproxy.model import Call, Media, Message, Part, Request, Result, Thinking, text_of
+from sseproxy.model import Call, Media, Message, Part, Request, Result, Text, Thinking, text_of
 from sseproxy.patterns import matches
 
 MIN_OUTPUT_TOKENS = 16
@@ -13,7 +13,8 @@ MIN_OUTPUT_TOKENS = 16
 def render(request: Request, to: Destination) -> Json:
     if request.stop:
         raise untranslatable(request.stop_field)
-    items: list[Json] = []
+    request.drop_unsigned_thoughts()
+    items: list[Json] = [{"role": "system", "content": line} for line in json_reminder(request, [])]
     for message in request.messages:
         items += _user(message) if message.role == "user" else _assistant(message)
     forced = request.forced_tool
@@ -54,7 +55,7 @@ def _user(message: Message) -> list[Json]:
 
 def _output(result: Result) -> str | list[Json]:
     if any(isinstance(part, Media) for part in result.parts):
-        return list(map(_part, result.parts))
+        return [_part(Text(text="Error:"))] * result.is_error + list(map(_part, result.parts))
     return result.flagged(text_of(result.parts))
 
 
@@ -62,7 +63,7 @@ def _part(part: Part) -> Json:
     if not isinstance(part, Media):
         return {"type": "input_text", "text": part.text}
     if part.is_image:
-        return {"type": "input_image", "image_url": part.link, "detail": "auto"}
+        return {"type": "input_image", "image_url": part.link, "detail": part.detail or "auto"}
     if not part.is_pdf:
         raise untranslatable(part.field, part.mime)
     if part.url:
@@ -79,7 +80,7 @@ def _assistant(message: Message) -> list[Json]:
         elif not isinstance(part, Thinking):
             content = [{"type": "output_text", "text": part.text, "annotations": []}]
             items.append({"type": "message", "role": "assistant", "content": content})
-        elif part.signature:
+        else:
             summary = [{"type": "summary_text", "text": part.text}] if part.text else []
             items.append(present(type="reasoning", id=part.id, summary=summary, encrypted_content=part.signature))
     while items and items[-1]["type"] == "reasoning":  # it is refused without the item that it led to
