@@ -15,9 +15,15 @@ MAX_IDLE_SECONDS = 60  # gateways on the way forget idle connections without a w
 NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
+def via(proxy: object) -> str:
+    """The words that name a proxy in an error: its host and port, and never its credentials."""
+    address = str(proxy or "").rpartition("@")[2].rpartition("://")[2].partition("/")[0]
+    return f" through the proxy {address}" if address else ""
+
+
 class Pool:
     def __init__(self, factory: HTTPConnectionPool, connect_timeout: float, size: int) -> None:
-        self.connect_timeout = connect_timeout
+        self.connect_timeout, self.via = connect_timeout, via(factory.proxy)
         self._factory, self._size = factory, size
         self._idle: deque[tuple[float, socket.socket]] = deque()
         self._lock = threading.Lock()
