@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 import shlex
 import time
 from datetime import date
@@ -58,6 +59,7 @@ def render(config: Config, journal: Journal, cooling: dict[str, float], streams:
         cooling={name: due - now for name, due in sorted(cooling.items())},
         streams=streams,
         base_url=base_url,
+        prefix=re.sub("^[^/]*//[^/]*", "", base_url),  # links leave out the host, which a proxy may have changed
         model=example,
         now=now,
     )

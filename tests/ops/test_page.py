@@ -1,4 +1,5 @@
 import html
+import json
 import re
 import shlex
 import tomllib
@@ -45,11 +46,13 @@ def test_the_page_shows_health_budgets_and_attempts(operations, location):
 @pytest.mark.parametrize("base_url", ["https://gateway.example/llm", "http://a\"'<b>$(c)"])
 def test_each_snippet_is_valid_in_its_language_whatever_the_host_header(operations, base_url):
     page = operations(False).page(base_url)
+    assert "No requests yet" in page
     assert "<b>$(" not in page
-    claude, codex, gemini, *programs = snippets(page)
+    claude, codex, gemini, opencode, *programs = snippets(page)
     assert shlex.split(claude)[1] == f"ANTHROPIC_BASE_URL={base_url}"
     assert shlex.split(gemini)[1] == f"GOOGLE_GEMINI_BASE_URL={base_url}"
     provider = tomllib.loads(codex)["model_providers"]["sseproxy"]
     assert (provider["base_url"], provider["wire_api"]) == (f"{base_url}/v1", "responses")
+    assert json.loads(opencode.partition("\n")[2])["provider"]["sseproxy"]["options"]["baseURL"] == f"{base_url}/v1"
     for program, url in zip(programs, [f"{base_url}/v1", base_url, base_url], strict=True):
         assert url in compile(program, "snippet", "exec").co_consts

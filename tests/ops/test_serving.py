@@ -165,9 +165,6 @@ def test_a_mounted_gateway_links_under_its_prefix_and_writes_no_file(provider, t
     for path in "/llm", "/llm/":
         page = client.get(path).text
         assert "p/a-model" in page
-        assert re.findall('(?:href|src)="(?!#|data:)(.*?)"', page) == [
-            "http://localhost/llm/",
-            "http://localhost/llm/metrics",
-        ]
+        assert re.findall('(?:href|src)="(?!#|data:)(.*?)"', page) == ["", "/llm/metrics"]
     assert metric(client.get("/llm/metrics").data, "requests_total") == 1
     assert not list(tmp_path.iterdir())

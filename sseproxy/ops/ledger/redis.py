@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -36,6 +37,7 @@ end
 
 # One text is read many times faster than a reply of thousands of parts.
 _READ_HASH = "return '[' .. table.concat(redis.call('HGETALL', KEYS[1]), ',') .. ']'"
+_ARRAYS = msgspec.json.Decoder(list[tuple[Any, ...]])  # the garbage collector would go through lists again and again
 
 # The list holds the times of a key's latest admissions, newest first, by the server's clock.
 _ADMIT = f"""
@@ -75,16 +77,15 @@ class RedisLedger:
             return float(msgspec.json.decode(found)[0]) if found else 0
 
     def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
-        positions = [LABELS.index(label) for label in by]
+        group_of = itemgetter(*map(LABELS.index, by))
         parts = defaultdict(list)
         with self._server() as server:
             for period in server.smembers(f"sseproxy:{series}"):
                 if since <= period <= until:
-                    found = msgspec.json.decode(server.eval(_READ_HASH, 1, f"sseproxy:{series}:{period}"))
+                    found = _ARRAYS.decode(server.eval(_READ_HASH, 1, f"sseproxy:{series}:{period}"))
                     for labels, amounts in zip(found[::2], found[1::2], strict=True):
-                        labels.insert(0, period)
-                        parts[tuple(labels[position] for position in positions)].append(amounts)
-        return {group: added(each) for group, each in parts.items()}
+                        parts[group_of((period, *labels))].append(amounts)
+        return {(group,) if len(by) == 1 else group: added(each) for group, each in parts.items()}
 
     def recent(self, count: int) -> list[Row]:
         with self._server() as server:
@@ -102,10 +103,9 @@ class RedisLedger:
         with self._server() as server:
             server.xtrim("sseproxy:requests", minid=int(cutoffs.requests * 1000), approximate=False)
             for series, oldest in (*cutoffs.periods.items(), ("meters", cutoffs.meters)):
-                for period in server.smembers(f"sseproxy:{series}"):
-                    if period < oldest:
-                        server.unlink(f"sseproxy:{series}:{period}")
-                        server.srem(f"sseproxy:{series}", period)
+                if old := [period for period in server.smembers(f"sseproxy:{series}") if period < oldest]:
+                    server.unlink(*(f"sseproxy:{series}:{period}" for period in old))
+                    server.srem(f"sseproxy:{series}", *old)
         return True
 
     def close(self) -> None:
