@@ -82,11 +82,12 @@ class Upstream(HTTPAdapter):
     def _new_origin(self, url: str, proxy: str | None) -> "_Origin":
         scheme, host = urlsplit(url)[:2]
         proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
-        manager = self.proxy_manager_for(proxy) if proxy else self.poolmanager
+        to_proxy = {"proxy_ssl_context": self._tls} if proxy and proxy.startswith("https:") else {}
+        manager = self.proxy_manager_for(proxy, **to_proxy) if proxy else self.poolmanager
         factory = manager.connection_from_url(url, pool_kwargs={"ssl_context": self._tls} if scheme == "https" else {})
         forwarded = proxy and proxy.startswith("http") and scheme == "http"  # a tunnel has its own CONNECT for them
         headers = {"host": host, **(self.proxy_headers(proxy) if proxy and forwarded else {})}
-        return _Origin(Pool(factory, self._connect_timeout, self._size), headers)
+        return _Origin(Pool(factory, self._connect_timeout, self._size, secure=scheme == "https"), headers)
 
 
 class _Origin:

@@ -1,5 +1,6 @@
 """Access tokens for Google Cloud, from the operator's application default credentials."""
 
+import re
 import threading
 from functools import partial
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import Any
 from sseproxy.errors import ApiError, ConfigError
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_TOKEN = re.compile("[!-~]+")  # it goes into a header
 
 
 class GoogleTokens:
@@ -28,6 +30,9 @@ class GoogleTokens:
                 self._credentials = self._credentials or google.auth.default(_SCOPES)[0]
                 if not self._credentials.valid or self._credentials.token == refused:
                     self._credentials.refresh(partial(Request(), timeout=self._timeout))
-            except google.auth.exceptions.GoogleAuthError as error:
+                if not _TOKEN.fullmatch(token := self._credentials.token):
+                    self._credentials = None
+                    raise ValueError
+            except Exception as error:  # a malformed reply raises whatever google-auth's parsing runs into
                 raise ApiError(502, f"No Google access token could be had ({type(error).__name__}).") from None
-            return str(self._credentials.token)
+            return str(token)

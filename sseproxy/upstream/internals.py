@@ -11,12 +11,12 @@ from urllib3.response import ContentDecoder as ContentDecoder
 from urllib3.response import _get_decoder
 
 
-def connect(pool: HTTPConnectionPool, timeout: float) -> socket.socket:
+def connect(pool: HTTPConnectionPool, timeout: float, tunnel: bool) -> socket.socket:
     """A new socket to the pool's host, through its proxy and its TLS."""
     connection: Any = pool._new_conn()
     connection.timeout = timeout
     try:
-        if pool.proxy and pool.scheme == "https" and not connection.proxy_is_forwarding:
+        if tunnel:
             pool._prepare_proxy(connection)
         else:
             connection.connect()

@@ -22,9 +22,10 @@ def via(proxy: object) -> str:
 
 
 class Pool:
-    def __init__(self, factory: HTTPConnectionPool, connect_timeout: float, size: int) -> None:
+    def __init__(self, factory: HTTPConnectionPool, connect_timeout: float, size: int, *, secure: bool) -> None:
         self.connect_timeout, self.via = connect_timeout, via(factory.proxy)
         self._factory, self._size = factory, size
+        self._tunnel = secure and bool(factory.proxy)  # so that the proxy never sees the key
         self._idle: deque[tuple[float, socket.socket]] = deque()
         self._lock = threading.Lock()
 
@@ -34,7 +35,7 @@ class Pool:
 
         def connect() -> None:
             try:
-                dialing.set_result(internals.connect(self._factory, self.connect_timeout))
+                dialing.set_result(internals.connect(self._factory, self.connect_timeout, self._tunnel))
             except Exception as error:
                 dialing.set_exception(error)
 

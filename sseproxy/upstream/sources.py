@@ -181,7 +181,7 @@ class Requested(Connected):
         sock, self._sock = self._sock, None
         if self._dialing:
             self._dialing.add_done_callback(_discard)
-        if sock and self.head.done and self.head.reusable and not self._unsent:
+        if isinstance(sock, socket.socket) and self.head.done and self.head.reusable and not self._unsent:
             self._pool.keep(sock)
         elif sock:
             sock.close()
@@ -208,7 +208,7 @@ class Requested(Connected):
         if error := dialing.exception():
             raise unreachable(error, self._pool.via)
         sock = dialing.result()
-        if not isinstance(sock, socket.socket):  # TLS inside a proxy's TLS cannot resume a write
+        if not isinstance(sock, socket.socket):  # TLS inside a proxy's TLS cannot resume a write, so it is used once
             with suppress(OSError):
                 sock.sendall(b"".join(self._request))
             self._request = []

@@ -57,7 +57,9 @@ def test_a_connection_serves_again_after_a_stream(provider, single):
     gateway = single()
 
     def reused():  # on a busy machine, the end of the HTTP body can come too late
-        return ask_and_settle(gateway, stream=True) and len({call.peer_port for call in provider.calls}) < len(provider.calls)
+        return ask_and_settle(gateway, stream=True) and len({call.peer_port for call in provider.calls}) < len(
+            provider.calls
+        )
 
     wait_for(reused, "a connection to serve twice")
 
@@ -158,8 +160,9 @@ def test_over_tls_large_bodies_pass_events_are_live_and_leaving_cancels(ca, secu
         response.read_until(b"The end")
         response.close()
         wait_for(lambda: secure.calls[1].hung_up_at, "the provider's connection to close")
-        assert len(secure.calls) == 2 and secure.calls[0].peer_port == secure.calls[1].peer_port
-        assert len(proxy.requests) == (route != "direct")
+        connections = 2 if route == "https" else 1  # TLS inside TLS is not reused
+        assert len(secure.calls) == 2 and len({call.peer_port for call in secure.calls}) == connections
+        assert len(proxy.requests) == (0 if route == "direct" else connections)
 
 
 def test_https_proxy_gets_its_own_login_and_the_provider_its_own_key(secure, embed, ca_file, use_proxy):
@@ -208,6 +211,10 @@ def test_a_failure_through_a_proxy_names_it_but_not_its_login(secure, embed, ca_
         address = "{}:{}".format(*{"timed out": silent, "407": proxy.socket}.get(fault, closed).getsockname())
         use_proxy(f"{'gopher' if fault == 'unknown scheme' else 'http'}://{LOGIN}@{address}")
         timeout = 0.2 if fault == "timed out" else 100
-        error = ask(embed({"p": secure.table("openai")}, ca_file=ca_file, connect_timeout=timeout).url, "openai").read().error
+        error = (
+            ask(embed({"p": secure.table("openai")}, ca_file=ca_file, connect_timeout=timeout).url, "openai")
+            .read()
+            .error
+        )
     assert f"proxy {address}" in error and (fault in error.replace(address, "") or fault == "unknown scheme")
     assert not any(part in error for part in LOGIN.split(":"))
