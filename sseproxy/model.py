@@ -106,6 +106,7 @@ class Request(Struct, kw_only=True):
     messages: list[Message] = []
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | None = None
+    tool_choice_field: str = "tool_choice"  # the client's name for it
     allowed_tools: list[str] = []  # with "required", one name forces that tool
     parallel_calls: bool | None = None
     max_tokens: int | None = None

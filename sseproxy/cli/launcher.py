@@ -5,18 +5,14 @@ import resource
 import signal
 import socket
 import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from math import ceil
-from typing import Any
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
-from gunicorn.util import close_graceful
-from gunicorn.workers.gthread import ThreadWorker
 
+from sseproxy.cli.worker import StreamWorker
 from sseproxy.config import Config
 from sseproxy.config.schema import Server
 from sseproxy.errors import ConfigError
@@ -44,6 +40,7 @@ def launch(app: Standalone, server: Server, listener: socket.socket, load: Calla
 class _Application(BaseApplication):  # type: ignore[misc]
     def __init__(self, gateway: Standalone, server: Server, fd: int, load: Callable[[], Config]) -> None:
         self._gateway, self._server, self._fd, self._load = gateway, server, fd, load
+        self.send_timeout = server.send_timeout
         super().__init__()
 
     def load_config(self) -> None:
@@ -75,6 +72,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
         except ConfigError as error:
             logger.error("sseproxy keeps its old configuration: %s", error)
             return False
+        self.send_timeout = config.server.send_timeout
         if announce:
             waiting = [name for name in _NEED_A_RESTART if getattr(config.server, name) != getattr(self._server, name)]
             logger.warning(
@@ -89,67 +87,3 @@ class _Master(Arbiter):  # type: ignore[misc]
         """Gunicorn would replace the workers, and cut the streams that outlast `graceful_timeout`."""
         if self.app.reconfigure(announce=True):
             self.kill_workers(signal.SIGHUP)
-
-
-class StreamWorker(ThreadWorker):  # type: ignore[misc]
-    def init_process(self) -> None:
-        self._busy: set[Any] = set()
-        super().init_process()
-
-    def init_signals(self) -> None:
-        super().init_signals()
-        if isinstance(self.app, _Application):
-            signal.signal(signal.SIGHUP, lambda *_: self.method_queue.defer(self.app.reconfigure))
-
-    def handle_exit(self, sig: int, frame: Any) -> None:
-        if self.alive:
-            self.method_queue.defer(self._cut_off_after, self.cfg.graceful_timeout - 1)
-        super().handle_exit(sig, frame)
-
-    def handle_quit(self, sig: int, frame: Any) -> None:
-        self.cfg.set("graceful_timeout", 0)  # Ctrl-C: open streams get their error endings at once
-        super().handle_quit(sig, frame)
-
-    def handle(self, conn: Any) -> Any:
-        self._busy.add(conn)
-        try:
-            if not (keep := super().handle(conn)):
-                _wait_out_upload(conn.sock)
-            return keep
-        finally:
-            self._busy.discard(conn)
-
-    def handle_request(self, req: Any, conn: Any) -> Any:
-        try:
-            return super().handle_request(req, conn)
-        except TimeoutError:  # the client stopped reading, which the request's own log line tells
-            return False
-
-    def finish_request(self, conn: Any, fs: Future[Any]) -> None:
-        """Gunicorn would linger on the closing connection here, in the loop that accepts all others."""
-        if fs.cancelled() or fs.exception() or fs.result():
-            return super().finish_request(conn, fs)  # type: ignore[no-any-return]
-        self.nr_conns -= 1
-        conn.close()
-        return None
-
-    def _cut_off_after(self, seconds: float) -> None:
-        """Free the threads that are stuck on a client before the kill comes, so that their records are kept."""
-
-        def cut_off() -> None:
-            for conn in list(self._busy):
-                with suppress(OSError):
-                    conn.sock.shutdown(socket.SHUT_RDWR)
-
-        timer = threading.Timer(seconds, cut_off)
-        timer.daemon = True
-        timer.start()
-
-
-def _wait_out_upload(sock: socket.socket) -> None:
-    """Closing with unread data resets the connection, and the client may lose the refusal that it was sent."""
-    with suppress(OSError, ValueError):
-        sock.shutdown(socket.SHUT_WR)
-        sock.settimeout(0.02)
-        if sock.recv(1):
-            close_graceful(sock)

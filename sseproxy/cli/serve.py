@@ -20,6 +20,7 @@ from sseproxy.web.access import ADD_A_KEY, is_loopback
 from sseproxy.web.standalone import Standalone
 
 DEFAULT_FILE = "sseproxy.toml"
+BACKLOG = 2048  # with the default of 128, a burst of clients waits for retransmissions
 
 
 @click.command()
@@ -84,7 +85,8 @@ def _from_flags(table: dict[str, Any]) -> Config:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         problem = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise click.ClickException(
@@ -95,7 +97,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _serve_without_gunicorn(app: Standalone, host: str, port: int) -> None:
-    from sseproxy.web.local import serving
+    from sseproxy.web.threaded import serving
 
     click.echo("gunicorn does not run on this system, so Werkzeug's threaded server is used.", err=True)
     with serving(app, host, port) as bound, suppress(KeyboardInterrupt):

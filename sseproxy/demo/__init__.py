@@ -20,7 +20,7 @@ from sseproxy.probe.cases import Case
 from sseproxy.probe.fetch import Endpoint
 from sseproxy.probe.judge import judge
 from sseproxy.record import Record
-from sseproxy.web.local import serving
+from sseproxy.web.threaded import serving
 
 
 class Scene(NamedTuple):

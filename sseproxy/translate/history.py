@@ -92,9 +92,7 @@ def _settle_tools(request: Request) -> None:
     if request.allowed_tools and not request.forced_tool:
         tools = {name: tools[name] for name in request.allowed_tools if name in tools}
     if request.tool_choice == "required" and (not tools or (request.forced_tool and request.forced_tool not in tools)):
-        raise bad_request(
-            "tool_choice", "forces a tool that is not a declared function, so this provider cannot call it."
-        )
+        raise bad_request(request.tool_choice_field, "forces a tool that is not a declared function.")
     request.tools = list(tools.values())
     if not tools:
         request.tool_choice = request.parallel_calls = None

@@ -49,9 +49,11 @@ class Access:
         if not self._digests:
             return None
         offered = [request.args.get("key"), *map(request.headers.get, _KEY_HEADERS)]
-        if credentials := request.authorization:
-            password = credentials.password if from_browser and credentials.type == "basic" else None
-            offered += [request.headers["authorization"][7:].strip() if credentials.type == "bearer" else password]
+        scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            offered.append(credentials.strip())
+        elif from_browser and credentials.isascii() and request.authorization:
+            offered.append(request.authorization.password)
         digests = [_digest(each) for each in offered if each]
         names = [name for name, known in self._digests.items() for each in digests if hmac.compare_digest(known, each)]
         if not names:

@@ -10,6 +10,7 @@ from typing import IO
 from werkzeug import Request
 
 from sseproxy.errors import ApiError
+from sseproxy.web.host import STALLED
 
 _STEP = 1 << 20
 
@@ -22,7 +23,7 @@ def read_body(request: Request, limit: int) -> bytes:
     chunked = length is None and request.environ.get("wsgi.input_terminated")
     try:
         body = _read(request.input_stream, limit + 1 if chunked else length or 0)
-    except TimeoutError:
+    except STALLED:
         raise ApiError(408, "The request body did not arrive in time (send_timeout).") from None
     except Exception:  # each WSGI server has its own errors for a broken upload
         raise ApiError(400, "The request body broke off.") from None

@@ -1,22 +1,36 @@
 """What the WSGI server reveals beyond the standard: the client's socket, and that it is shutting down."""
 
 import socket
+import struct
 import sys
 import time
-from math import inf
+from math import ceil, inf
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
 KILL_MARGIN = 3  # seconds for noticing the signal and writing the error endings
+STALLED = (TimeoutError, BlockingIOError)  # what the two kinds of time-out raise
+_KERNEL_TIMEOUTS = sys.platform == "linux" and sys.maxsize > 2**32  # where `timeval` is two longs
 
 
 def client_socket(environ: WSGIEnvironment, send_timeout: float) -> socket.socket | None:
-    """Without a time-out, a client that stops reading would hold its thread for ever."""
     sock = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
     if not isinstance(sock, socket.socket):
         return None
-    sock.settimeout(send_timeout)
+    # Without a time-out, a client that stops reading would hold its thread for ever.
+    if not ("gunicorn.socket" in environ and set_kernel_timeout(sock, send_timeout)):
+        sock.settimeout(send_timeout)
     return sock
+
+
+def set_kernel_timeout(sock: socket.socket, seconds: float) -> bool:
+    """Unlike Python's time-out, this costs no `poll` before each write. Says whether it could be set."""
+    if not _KERNEL_TIMEOUTS or type(sock) is not socket.socket:  # TLS would try again for ever
+        return False
+    timeval = struct.pack("ll", *divmod(ceil(seconds * 1e6), 10**6))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+    return True
 
 
 class Drain:

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from functools import partial
 
 import pytest
 

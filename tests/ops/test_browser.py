@@ -8,7 +8,7 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
 from sseproxy import Config, Gateway
-from sseproxy.web.local import serving
+from sseproxy.web.threaded import serving
 from tests.ops.programs import program
 from tests.ops.samples import HOSTILE
 from tests.support.questions import question, route

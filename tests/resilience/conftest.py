@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 import sseproxy
-from sseproxy.web.local import serving
+from sseproxy.web.threaded import serving
 from tests.support.environment import made_up_key, wait_for
 
 KEYS = ("KEY_A", "KEY_B", "KEY_C", "TEAM_KEY", "ADMIN_KEY")

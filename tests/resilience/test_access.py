@@ -87,7 +87,9 @@ def test_every_way_in_but_healthz_needs_a_key(start, path):
 
 def test_a_key_reaches_only_its_own_models(start, provider):
     client = start(KEYS)
-    statuses = [post(client, model=name, x_api_key=TEAM).status_code for name in ("fast", "claude-x", "slow", "p/small")]
+    statuses = [
+        post(client, model=name, x_api_key=TEAM).status_code for name in ("fast", "claude-x", "slow", "p/small")
+    ]
     assert statuses == [200, 200, 403, 403] and len(provider.calls) == 2
     for key, listed in ((TEAM, ["fast"]), (ADMIN, ["fast", "slow"])):
         assert [each["id"] for each in client.get("/v1/models", headers={"x-api-key": key}).json["data"]] == listed
@@ -102,7 +104,12 @@ def test_a_browsers_saved_password_opens_the_admin_pages_but_cannot_spend(start)
 
 @pytest.mark.parametrize(
     ("address", "host"),
-    [("127.0.0.1", "localhost:8787"), ("127.0.0.2", "127.0.0.1"), ("::1", "[::1]:8787"), ("::ffff:127.0.0.1", "LOCALHOST")],
+    [
+        ("127.0.0.1", "localhost:8787"),
+        ("127.0.0.2", "127.0.0.1"),
+        ("::1", "[::1]:8787"),
+        ("::ffff:127.0.0.1", "LOCALHOST"),
+    ],
 )
 def test_without_keys_this_machine_is_answered(start, address, host):
     assert post(start(), address=address, host=host).status_code == 200

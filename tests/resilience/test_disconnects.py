@@ -38,7 +38,11 @@ def test_leaving_before_output_cancels_with_no_fallback_or_cool_down_and_frees_t
         call = provider.wait_for_call()
     wait_for(lambda: call.hung_up_at, "the provider's connection to close")
     record = gateway.record()
-    assert (record.status, record.ending, [each.ending for each in record.attempts]) == (499, "abandoned", ["abandoned"])
+    assert (record.status, record.ending, [each.ending for each in record.attempts]) == (
+        499,
+        "abandoned",
+        ["abandoned"],
+    )
     assert ask(gateway.url, "openai").read().stop
     assert [call.model for call in provider.calls] == ["first", "first"]
 
@@ -83,7 +87,9 @@ def test_an_abandoned_chat_stream_has_no_usage_and_says_that_more_may_be_billed(
     assert (gateway.record().tokens, gateway.record().tokens_partial) == (None, True)
 
 
-@pytest.mark.parametrize("reply", [Reply(before=HANG), Reply(*answers.stream("openai").cut, HANG)], ids=["early", "late"])
+@pytest.mark.parametrize(
+    "reply", [Reply(before=HANG), Reply(*answers.stream("openai").cut, HANG)], ids=["early", "late"]
+)
 def test_where_the_server_hides_the_socket_a_keep_alive_finds_the_client_gone(provider, single, reply):
     provider.script("m", reply)
     gateway = single(hide_socket=True, keepalive=0.02, idle_timeout=10 * PATIENCE)

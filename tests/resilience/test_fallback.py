@@ -196,6 +196,8 @@ def test_a_cooling_key_moves_only_its_own_conversations(provider, pool):
     assert moved == [key for key in before if key == before[0]]
 
 
-@pytest.mark.parametrize("history", [None, 7, [7], [{"role": "user"}], {"role": "user"}, [{"role": "user", "content": 7}]])
+@pytest.mark.parametrize(
+    "history", [None, 7, [7], [{"role": "user"}], {"role": "user"}, [{"role": "user", "content": 7}]]
+)
 def test_a_history_of_any_shape_still_gets_a_key(pool, history):
     assert ask(pool.url, "openai", messages=history).read().stop

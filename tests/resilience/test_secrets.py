@@ -28,7 +28,9 @@ ECHOES = {
 
 @pytest.mark.parametrize("client", ["openai", "anthropic"])
 @pytest.mark.parametrize("echo", ECHOES)
-def test_a_key_that_the_provider_repeats_reaches_neither_client_nor_record_nor_log(provider, single, caplog, client, echo):
+def test_a_key_that_the_provider_repeats_reaches_neither_client_nor_record_nor_log(
+    provider, single, caplog, client, echo
+):
     caplog.set_level(logging.DEBUG)
     provider.script("m", ECHOES[echo])
     gateway = single()
@@ -54,14 +56,18 @@ def test_a_key_that_cannot_be_a_header_stops_the_start_without_being_shown(singl
 
 @pytest.mark.parametrize("format", ["gemini", "vertex"])
 @pytest.mark.parametrize(
-    "model", ["a/b", "/a", "a?alt=x", "a#", "a:countTokens?", "%2e%2e%2fa", "..\\a", "a b HTTP/1.1", "@a.invalid", "a;b", "é"]
+    "model",
+    ["a/b", "/a", "a?alt=x", "a#", "a:countTokens?", "%2e%2e%2fa", "..\\a", "a b HTTP/1.1", "@a.invalid", "a;b", "é"],
 )
 def test_a_model_name_stays_one_segment_of_the_path(provider, single, format, model):
     gateway = single(format)
     assert ask(gateway.url, "openai", model).read().stop
     folder, _, last = provider.calls[0].path.rpartition("/")
     name, verb = last.split(":")
-    assert (folder, verb) == ("/v1beta/models" if format == "gemini" else "/v1/publishers/google/models", "generateContent")
+    assert (folder, verb) == (
+        "/v1beta/models" if format == "gemini" else "/v1/publishers/google/models",
+        "generateContent",
+    )
     assert unquote(name) == model and not set(name) & set("?# \\;")
 
 

@@ -95,7 +95,9 @@ def test_a_client_that_never_finishes_its_headers_is_given_up(start):
 
 @pytest.mark.parametrize("connection", ["keep-alive", "close"])
 def test_a_client_that_is_still_uploading_gets_its_refusal(start, connection):
-    response = send(start(max_request_bytes=1000).url + route("openai"), bytes(30 << 20), headers={"connection": connection})
+    response = send(
+        start(max_request_bytes=1000).url + route("openai"), bytes(30 << 20), headers={"connection": connection}
+    )
     assert response.status == 413 and "max_request_bytes" in response.json["error"]["message"]
 
 

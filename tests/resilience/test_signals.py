@@ -105,7 +105,11 @@ def test_sighup_loads_the_new_file_without_cutting_a_stream(provider, serve, tab
 
 @pytest.mark.parametrize(
     ("change", "named"),
-    [({"server": {"prot": 1}}, "server.prot"), ({"server": {"ca_file": "missing.pem"}}, "ca_file"), (None, "cannot be read")],
+    [
+        ({"server": {"prot": 1}}, "server.prot"),
+        ({"server": {"ca_file": "missing.pem"}}, "ca_file"),
+        (None, "cannot be read"),
+    ],
     ids=["unknown key", "missing ca_file", "missing file"],
 )
 def test_sighup_keeps_the_old_configuration_if_the_new_one_is_invalid(serve, tables, change, named):

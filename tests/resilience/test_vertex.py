@@ -1,7 +1,6 @@
 """`google_auth`, against a token server on loopback."""
 
 import json
-
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -28,7 +27,9 @@ class TokenServer(Provider):
 @pytest.fixture(scope="module")
 def private_key():
     key = rsa.generate_private_key(65537, 2048)
-    return key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
 
 
 @pytest.fixture
@@ -91,7 +92,13 @@ def test_a_second_401_is_final_and_shows_no_token(gateway, provider):
 
 @pytest.mark.parametrize(
     "body",
-    [b'{"error": "invalid_grant"}', b"<html>", b"[]", b'{"access_token": "a\\r\\nx: y"}', b'{"access_token": "a", "expires_in": "?"}'],
+    [
+        b'{"error": "invalid_grant"}',
+        b"<html>",
+        b"[]",
+        b'{"access_token": "a\\r\\nx: y"}',
+        b'{"access_token": "a", "expires_in": "?"}',
+    ],
 )
 def test_without_a_token_the_next_target_takes_over(gateway, tokens, provider, body):
     tokens.reply = Reply(body, status=400 if b"error" in body else 200, content_type=JSON)

@@ -118,6 +118,8 @@ def test_unfolding_and_folding_again_keeps_what_only_the_format_knows(format):
     reply = own_reply(format)
     unfolded = through(format, format, reply=reply, stream=True).body
     folded = through(format, format, reply=unfolded).json
+    for counts in ("cache_creation_input_tokens", "cache_read_input_tokens") if format == "anthropic" else ():
+        assert folded["usage"].pop(counts) == 0  # every message_start that the gateway writes has them
     assert {name: folded[name] for name in reply} == reply
 
 

@@ -1,9 +1,9 @@
 """For generated conversations and replies, in every pair of formats."""
 
-import re
+import json
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support import answers
@@ -13,7 +13,12 @@ from tests.translation.rig import through
 from tests.translation.transcripts import PDF, PNG, Called, Returned, Said, System, User, heard, spell
 
 SEEDED = settings(
-    derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    phases=[Phase.generate],  # shrinking across whole gateways takes minutes
+    suppress_health_check=list(HealthCheck),
 )
 EVERY_PAIR = pytest.mark.parametrize(("client", "provider"), PAIRS)
 
@@ -45,7 +50,8 @@ def replies(draw):
     called = tuple(answers.Call(f"call_{index}", *call) for index, call in enumerate(draw(calls)))
     stop = draw(st.sampled_from(["calls" if called else "end", "length", "filtered"]))
     fresh, cached, said, reasoned = draw(st.tuples(*[st.integers(0, 10**6)] * 4))
-    usage = answers.Usage(1 + fresh + cached, said + reasoned, cached, reasoned)
+    # Anthropic's message_start already counts one output token, which a later zero does not erase.
+    usage = answers.Usage(1 + fresh + cached, 1 + said + reasoned, cached, reasoned)
     return answers.Answer(tuple(draw(st.lists(texts, max_size=4))), draw(st.just("") | texts), called, stop, usage)
 
 
@@ -57,8 +63,14 @@ def test_a_conversation_arrives_as_it_was(client, provider, items):
 
 
 def lasting(trip):
-    """The body without what differs from one request to the next."""
-    return re.sub(rb'"created(_at)?":\d+', b"", trip.body.replace(trip.record.id.encode(), b""))
+    """The body without what differs from one request to the next, or between two spellings of the same arguments."""
+
+    def settled(fields):
+        if isinstance(fields.get("arguments"), str):
+            fields["arguments"] = json.loads(fields["arguments"])
+        return {name: value for name, value in fields.items() if name not in ("created", "created_at")}
+
+    return json.loads(trip.body.replace(trip.record.id.encode(), b""), object_hook=settled)
 
 
 @EVERY_PAIR

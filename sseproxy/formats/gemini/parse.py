@@ -135,6 +135,7 @@ def parse(data: Json) -> Request:
     if calling := body.tool_config and body.tool_config.function_calling_config:
         choose_tools(request, (calling.mode or "AUTO").upper(), "toolConfig.functionCallingConfig.mode", _MODES)
         request.allowed_tools = calling.allowed_function_names or []
+        request.tool_choice_field = "toolConfig"
     _generation(request, config)
     return request
 

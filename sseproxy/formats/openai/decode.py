@@ -97,7 +97,7 @@ class ChatDecoder(Decoder):
             self.out.open(Thinking, Thinking(text=text, extra={"field": field}))
 
     def _call(self, delta: Json, whole: bool) -> None:
-        function = next((delta[kind] for kind in ("function", "custom") if is_filled(delta.get(kind))), {})
+        function: Json = next((delta[kind] for kind in ("function", "custom") if is_filled(delta.get(kind))), {})
         if not (function or delta.get("id")):
             return
         arguments = function.get("arguments", function.get("input")) or ""
