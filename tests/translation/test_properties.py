@@ -48,7 +48,9 @@ def conversations(draw):
 @st.composite
 def replies(draw):
     called = tuple(answers.Call(f"call_{index}", *call) for index, call in enumerate(draw(calls)))
-    stop = draw(st.sampled_from(["calls" if called else "end", "length", "filtered"]))
+    # Before a token limit, a streamed call without arguments cannot be told from one that was cut.
+    limited = ["length"] if all(call.arguments for call in called) else []
+    stop = draw(st.sampled_from(["calls" if called else "end", *limited, "filtered"]))
     fresh, cached, said, reasoned = draw(st.tuples(*[st.integers(0, 10**6)] * 4))
     # Anthropic's message_start already counts one output token, which a later zero does not erase.
     usage = answers.Usage(1 + fresh + cached, 1 + said + reasoned, cached, reasoned)
