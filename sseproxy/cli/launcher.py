@@ -11,6 +11,7 @@ from math import ceil
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
+from msgspec.structs import replace
 
 from sseproxy.cli.worker import StreamWorker
 from sseproxy.config import Config
@@ -23,7 +24,7 @@ from sseproxy.web.standalone import Standalone
 
 SPARE_THREADS = 32  # for refusals and /healthz while every stream is taken
 SWITCH_INTERVAL = 0.1  # at the default, a saturated worker spends its time handing the lock around
-_NEED_A_RESTART = ("host", "port", "workers", "max_streams", "drain_timeout")
+_NEED_A_RESTART = ("host", "port", "workers", "pin_workers", "max_streams", "drain_timeout")
 
 
 def launch(app: Standalone, server: Server, listener: socket.socket, load: Callable[[], Config]) -> None:
@@ -39,20 +40,19 @@ def launch(app: Standalone, server: Server, listener: socket.socket, load: Calla
 
 class _Application(BaseApplication):  # type: ignore[misc]
     def __init__(self, gateway: Standalone, server: Server, fd: int, load: Callable[[], Config]) -> None:
-        self._gateway, self._server, self._fd, self._load = gateway, server, fd, load
-        self.send_timeout = server.send_timeout
+        self._gateway, self.server, self._fd, self._load = gateway, server, fd, load
         super().__init__()
 
     def load_config(self) -> None:
-        threads = self._server.max_streams + SPARE_THREADS
+        threads = self.server.max_streams + SPARE_THREADS
         settings = {
             "bind": f"fd://{self._fd}",
-            "workers": self._server.workers,
+            "workers": self.server.workers,
             "worker_class": StreamWorker,
             "threads": threads,
             "worker_connections": 4 * threads,
             "keepalive": 75,  # longer than a load balancer keeps an idle connection
-            "graceful_timeout": ceil(self._server.drain_timeout) + KILL_MARGIN,
+            "graceful_timeout": ceil(self.server.drain_timeout) + KILL_MARGIN,
             "timeout": 120,
             "limit_request_line": 8190,
             "control_socket_disable": True,
@@ -72,9 +72,10 @@ class _Application(BaseApplication):  # type: ignore[misc]
         except ConfigError as error:
             logger.error("sseproxy keeps its old configuration: %s", error)
             return False
-        self.send_timeout = config.server.send_timeout
+        at_start = {name: getattr(self.server, name) for name in _NEED_A_RESTART}
+        self.server = replace(config.server, **at_start)
         if announce:
-            waiting = [name for name in _NEED_A_RESTART if getattr(config.server, name) != getattr(self._server, name)]
+            waiting = [name for name, value in at_start.items() if getattr(config.server, name) != value]
             logger.warning(
                 "sseproxy has reloaded its configuration%s",
                 f"; {', '.join(waiting)} will change at a restart" if waiting else "",

@@ -3,6 +3,7 @@
 import logging
 import signal
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from typing import Any
 
 from gunicorn.workers.gthread import ThreadWorker
 
+from sseproxy.cli.pinning import Pin
 from sseproxy.web.host import STALLED, set_kernel_timeout
 
 UPLOAD_WAIT = 5.0  # seconds for the rest of a request that was refused
@@ -19,12 +21,24 @@ UPLOAD_WAIT = 5.0  # seconds for the rest of a request that was refused
 class StreamWorker(ThreadWorker):  # type: ignore[misc]
     def init_process(self) -> None:
         self._busy: set[Any] = set()
+        self._pin: Pin | None = None
         self.log.error_log.addFilter(_is_no_stalled_client)
         super().init_process()
 
     def init_signals(self) -> None:
         super().init_signals()
         signal.signal(signal.SIGHUP, lambda *_: self.method_queue.defer(self.app.reconfigure))
+
+    def run(self) -> None:
+        if self.app.server.pin_workers and sys.platform == "linux":
+            with suppress(OSError):  # a sandbox may not allow it
+                self._pin = Pin(self.ppid + self.age)  # so that several gateways seldom start on one core
+        super().run()
+
+    def notify(self) -> None:
+        super().notify()
+        if self._pin:
+            self._pin.review()
 
     def handle_exit(self, sig: int, frame: Any) -> None:
         if self.alive:
@@ -48,7 +62,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         self._busy.add(conn)
         try:
             if not conn.initialized:  # for its headers, which the app does not see arrive
-                set_kernel_timeout(conn.sock, self.app.send_timeout)
+                set_kernel_timeout(conn.sock, self.app.server.send_timeout)
             if not (keep := super().handle(conn)):
                 _wait_out_upload(conn.sock)
             return keep

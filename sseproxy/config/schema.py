@@ -22,6 +22,7 @@ class Server(Table, kw_only=True, frozen=True):
     no_auth: bool = False
     port: Annotated[int, Meta(ge=0, le=65535)] = 8787
     workers: Count = 1
+    pin_workers: bool = True
     max_streams: Count = 512
     keepalive: Seconds = 15
     connect_timeout: Seconds = 10
