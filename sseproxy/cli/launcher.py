@@ -7,12 +7,14 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from math import ceil
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
 from msgspec.structs import replace
 
+from sseproxy.cli.shares import Shares
 from sseproxy.cli.worker import StreamWorker
 from sseproxy.config import Config
 from sseproxy.config.schema import Server
@@ -41,6 +43,7 @@ def launch(app: Standalone, server: Server, listener: socket.socket, load: Calla
 class _Application(BaseApplication):  # type: ignore[misc]
     def __init__(self, gateway: Standalone, server: Server, fd: int, load: Callable[[], Config]) -> None:
         self._gateway, self.server, self._fd, self._load = gateway, server, fd, load
+        self.shares = Shares(server.workers)
         super().__init__()
 
     def load_config(self) -> None:
@@ -57,6 +60,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
             "limit_request_line": 8190,
             "control_socket_disable": True,
             "loglevel": "warning",
+            "pre_fork": _seat,
             "post_worker_init": lambda worker: self._gateway.start(),
         }
         for name, value in settings.items():
@@ -81,6 +85,11 @@ class _Application(BaseApplication):  # type: ignore[misc]
                 f"; {', '.join(waiting)} will change at a restart" if waiting else "",
             )
         return True
+
+
+def _seat(master: Arbiter, worker: StreamWorker) -> None:
+    taken = {each.seat for each in master.WORKERS.values()}
+    worker.seat = next(seat for seat in count() if seat not in taken)
 
 
 class _Master(Arbiter):  # type: ignore[misc]

@@ -17,15 +17,17 @@ WORTH_MOVING = 0.3  # of a core
 
 
 class Pin:
-    """Holds the calling thread and those that it starts from now on."""
-
     def __init__(self, number: int) -> None:
         self._allowed = sorted(os.sched_getaffinity(0))
         self._core = self._allowed[number % len(self._allowed)]
         self._looked_at, self._own, self._busy = time.monotonic(), time.process_time(), _busy_seconds()
-        os.sched_setaffinity(0, {self._core})
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # a thread that wakes must not interrupt the lock's holder
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    def hold(self) -> None:
+        """Pin the calling thread, and those that it starts."""
+        with suppress(OSError):  # a sandbox may not allow it
+            os.sched_setaffinity(0, {self._core})
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:  # a thread that wakes must not interrupt the lock's holder
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     def review(self) -> None:
         """The kernel cannot move a pinned worker off a core that others crowd, so this does."""
@@ -41,11 +43,11 @@ class Pin:
             self._move(core)
 
     def _move(self, core: int) -> None:
+        left, self._core = {self._core}, core
         for thread in threading.enumerate():
             with suppress(OSError):  # it may have ended
-                if thread.native_id and os.sched_getaffinity(thread.native_id) == {self._core}:
+                if thread.native_id and os.sched_getaffinity(thread.native_id) == left:
                     os.sched_setaffinity(thread.native_id, {core})
-        self._core = core
 
 
 def better_core(current: int, own_load: float, loads: Mapping[int, float]) -> int:

@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -16,12 +16,17 @@ from sseproxy.cli.pinning import Pin
 from sseproxy.web.host import STALLED, set_kernel_timeout
 
 UPLOAD_WAIT = 5.0  # seconds for the rest of a request that was refused
+ACCEPTS_PER_TURN = 32
+HEAD_START = 0.002  # seconds that a worker with more connections leaves to the others
 
 
 class StreamWorker(ThreadWorker):  # type: ignore[misc]
+    seat = 0  # its number among the running workers
+
     def init_process(self) -> None:
         self._busy: set[Any] = set()
-        self._pin: Pin | None = None
+        # The number differs between gateways, so that they seldom start on one core.
+        self._pin = Pin(self.ppid + self.seat) if self.app.server.pin_workers and sys.platform == "linux" else None
         self.log.error_log.addFilter(_is_no_stalled_client)
         super().init_process()
 
@@ -29,16 +34,25 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         super().init_signals()
         signal.signal(signal.SIGHUP, lambda *_: self.method_queue.defer(self.app.reconfigure))
 
-    def run(self) -> None:
-        if self.app.server.pin_workers and sys.platform == "linux":
-            with suppress(OSError):  # a sandbox may not allow it
-                self._pin = Pin(self.ppid + self.age)  # so that several gateways seldom start on one core
-        super().run()
+    def get_thread_pool(self) -> ThreadPoolExecutor:
+        """The accepting thread stays unpinned. As one of hundreds on a full core, it would fall far behind."""
+        return ThreadPoolExecutor(self.cfg.threads, initializer=self._pin.hold if self._pin else None)
 
     def notify(self) -> None:
         super().notify()
         if self._pin:
             self._pin.review()
+        self.app.shares.note(self.seat, self.nr_conns)
+
+    def accept(self, listener: socket.socket) -> None:
+        """Takes all who wait, since a turn of the loop is slow in a busy worker, unless another worker has fewer."""
+        for _ in range(ACCEPTS_PER_TURN):
+            before = self.nr_conns
+            if ahead := self.app.shares.is_ahead(self.seat, before):
+                time.sleep(HEAD_START)
+            super().accept(listener)
+            if ahead or self.nr_conns in (before, self.worker_connections):
+                return
 
     def handle_exit(self, sig: int, frame: Any) -> None:
         if self.alive:
