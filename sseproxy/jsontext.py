@@ -50,7 +50,7 @@ def as_object(text: bytes | str | msgspec.Raw) -> Json | None:
         value = loads(text)
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    return value if type(value) is dict else None
 
 
 def present(**fields: Any) -> Json:

@@ -32,13 +32,13 @@ class Sequencer:
         self.calls = 0
         self._call_prefix, self._object_arguments = call_prefix, object_arguments
         self._dropped = dropped
-        self._started = False
+        self.started = False
         self._line: deque[_Block] = deque()
         self._by_key: dict[Hashable, _Block] = {}
 
     def start(self, id: str | None = None, model: str | None = None) -> None:
-        if not self._started:
-            self._started = True
+        if not self.started:
+            self.started = True
             self.events.append(Start(id=id, model=model))
 
     def get(self, key: Hashable) -> Part | None:
@@ -72,10 +72,12 @@ class Sequencer:
 
     def write(self, kind: type[Part], text: str) -> None:
         """Add to the latest block if it is of this kind, for formats that have no blocks."""
-        if self._line and self._line[-1].key is kind and not self._line[-1].closed:
-            self.append(kind, text)
-        else:
+        if not self._line or (block := self._line[-1]).key is not kind or block.closed:
             self.open(kind, kind(text=text))
+        elif block.started and text and type(text) is str:
+            self._add(block, text)
+        else:
+            self.append(kind, text)
 
     def latest(self, kind: type[Part]) -> Part | None:
         """The block that `write` would add to."""

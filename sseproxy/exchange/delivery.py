@@ -82,7 +82,7 @@ class Delivery:
 
     def carry(self, reply: Reply, leg: Leg, final: bool = True) -> Generator[bytes, None, Gate]:
         """Run one reply to its end. `final` says that no other could take its place."""
-        self._gate = gate = Gate(leg, reply.split_lines)
+        self._gate = gate = Gate(leg, reply.split)
         self._reply, self.record.upstream_format = reply, leg.upstream.wire.name
         writes = self._pump.run(reply, gate, final, self.capture)
         for written in writes:

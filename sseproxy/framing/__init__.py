@@ -1,21 +1,18 @@
 """Cuts a provider's body into frames. Its first byte decides how, since content types are often wrong."""
 
 from codecs import BOM_UTF8
-from functools import partial
 
 from sseproxy.framing.frame import DONE, Frame, Shape, too_large
 from sseproxy.framing.plain import ArrayReader, BodyReader
-from sseproxy.framing.sse import EventReader, SplitLines
+from sseproxy.framing.sse import EventReader, Split
 
-__all__ = ["DONE", "Deframer", "Frame", "Shape", "SplitLines", "split_lines"]
-
-split_lines: SplitLines = partial(bytes.splitlines, keepends=True)
+__all__ = ["DONE", "Deframer", "Frame", "Shape", "Split"]
 
 
 class Deframer:
     """Frames go into the caller's list, so that those before a fault are not lost when it raises."""
 
-    def __init__(self, limit: int, repairs: list[str], split: SplitLines = split_lines) -> None:
+    def __init__(self, limit: int, repairs: list[str], split: Split = bytes.split) -> None:
         self._limit, self._repairs, self._split = limit, repairs, split
         self._lead = bytearray()  # white space, while nothing else has come
         self._reader: EventReader | ArrayReader | BodyReader | None = None

@@ -4,7 +4,7 @@ from sseproxy.errors import ApiError, bad_answer
 from sseproxy.formats.base import Signal, Writer
 from sseproxy.formats.failures import read_failure
 from sseproxy.framing import DONE as SENTINEL
-from sseproxy.framing import Deframer, Frame, Shape, SplitLines, split_lines
+from sseproxy.framing import Deframer, Frame, Shape, Split
 from sseproxy.gate.couriers import Courier, Leg, courier_for
 from sseproxy.gate.table import CARRY, DONE, END, FAIL, FAILED, FINISHING, HOLD, HOLDING, REJECTED, TABLE, State
 from sseproxy.jsontext import Json, as_object
@@ -13,13 +13,13 @@ __all__ = ["Gate", "Leg", "State"]
 
 # What a frame of an unexpected shape raises in the code that reads it.
 _MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
-_BODY = Shape.BODY
+_BODY, _OPENING = Shape.BODY, Signal.OPENING  # looking up a member of an enum is slow
 
 
 class Gate:
     """Serves one attempt. Each method that returns bytes returns them for one write."""
 
-    def __init__(self, leg: Leg, split: SplitLines = split_lines) -> None:
+    def __init__(self, leg: Leg, split: Split = bytes.split) -> None:
         self.leg = leg
         self.state = HOLDING
         self.error: ApiError | None = None
@@ -125,7 +125,7 @@ class Gate:
         action, state = row[signal]
         try:
             if frame and action is CARRY:
-                self.progress += signal is not Signal.OPENING
+                self.progress += signal is not _OPENING
                 self._release((self._courier or self._choose_courier()).carry(frame, data))
             elif frame and action is HOLD:
                 self._hold((self._courier or self._choose_courier()).carry(frame, data))

@@ -13,6 +13,8 @@ from sseproxy.model import Call, Part, Thinking
 from sseproxy.sequencer import Sequencer
 from sseproxy.translate import Aliases
 
+_BODY = Shape.BODY  # looking up a member of an enum is slow
+
 
 class Leg(Struct, kw_only=True):
     """One provider's answer, on its way to one client."""
@@ -62,8 +64,9 @@ def courier_for(shape: Shape, leg: Leg) -> type[Courier]:
 class Forward(Courier):
     """A stream for a stream of the same family."""
 
-    def carry(self, frame: Frame, data: Json | None) -> bytes:
-        return self.writer.forward(frame, data)
+    def __init__(self, leg: Leg, watcher: Watcher, writer: Writer) -> None:
+        super().__init__(leg, watcher, writer)
+        self.carry = writer.forward  # type: ignore[method-assign]
 
     def end(self, frame: Frame | None, data: Json | None) -> bytes:
         finish = self.watcher.missing_finish()
@@ -105,7 +108,7 @@ class Rebuild(Courier):
         self._size += len(frame.raw)
         if self._size > self.leg.max_folded_bytes:
             raise bad_answer(f"sent more than max_folded_bytes ({self.leg.max_folded_bytes}) to rebuild")
-        if frame.shape is Shape.BODY:
+        if frame.shape is _BODY:
             self._decoder.body(data)
         else:
             self._decoder.frame(data)
@@ -122,8 +125,9 @@ class Rebuild(Courier):
 
     def _drain(self) -> bytes:
         events, self._out.events = self._out.events, []
-        if self._wrapped or len(events) != 1 or type(events[0]) is not Delta:
-            events = [each for event in events for each in self._adapted(event)]
+        if len(events) == 1 and type(events[0]) is Delta and not self._wrapped:  # nearly every frame
+            return self.writer.event(events[0]) if self.leg.ask.stream else b""
+        events = [each for event in events for each in self._adapted(event)]
         if self.leg.ask.stream:
             return b"".join(map(self.writer.event, events))
         self._parts += [event.part for event in events if isinstance(event, BlockEnd)]

@@ -1,10 +1,8 @@
-"""A provider's reply, whose lines come from requests' `iter_lines`."""
+"""A provider's reply, whose events come from requests' `iter_lines`."""
 
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import repeat
-from operator import add
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -15,20 +13,17 @@ from sseproxy.upstream import internals
 from sseproxy.upstream.sources import READ_SIZE, Connected, Failed, Ready, Source
 
 _KEY_HEADER = re.compile("authorization|key|token", re.IGNORECASE)
-_LINE_ENDING = re.compile(rb"\r\n?|\n")
-_LINE_FEEDS = repeat(b"\n")
-_CR = ord("\r")  # bytes are searched faster for a number
 
 
 class Reply(requests.Response):
-    """Left alone, `iter_lines` waits for 512 bytes, is quadratic in a line's length and invents a blank line
-    where a read splits CRLF. Fed only whole lines, one read at a time, it does none of that.
+    """Left alone, `iter_lines` waits for 512 bytes, is quadratic in a line's length, drops line endings and invents
+    a blank line where a read splits CRLF. Given one read at a time, and a delimiter, it does none of that.
     """
 
     def __init__(self, source: Source, read_timeout: float | None = None) -> None:
         super().__init__()
         self.source, self.read_timeout = source, read_timeout
-        self._whole_lines = b""
+        self._read = b""
 
     @classmethod
     def of(cls, response: requests.Response) -> "Reply":
@@ -62,14 +57,12 @@ class Reply(requests.Response):
     def __bool__(self) -> bool:
         return True  # a Response judges its status here, which may not have come yet
 
-    def split_lines(self, whole_lines: bytes) -> Iterator[bytes]:
-        """`iter_lines` drops line endings. They are put back, so that passthrough stays exact."""
-        self._whole_lines = whole_lines
-        return map(add, self.iter_lines(), _LINE_ENDING.findall(whole_lines) if _CR in whole_lines else _LINE_FEEDS)
+    def split(self, read: bytes, delimiter: bytes) -> Iterator[bytes]:
+        self._read = read
+        return self.iter_lines(delimiter=delimiter)
 
-    def iter_content(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        whole_lines, self._whole_lines = self._whole_lines, b""
-        return iter((whole_lines,))
+    def iter_content(self, chunk_size: Any = None, decode_unicode: Any = False) -> Iterator[Any]:
+        return iter((self._read,))
 
     def close(self) -> None:
         self.source.close()

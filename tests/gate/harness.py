@@ -39,7 +39,7 @@ def new_gate(provider, client=None, *, stream=True, limit=1 << 25, **ask):
         max_event_bytes=limit,
         max_folded_bytes=1 << 27,
     )
-    return Gate(leg, Reply.holding().split_lines)
+    return Gate(leg, Reply.holding().split)
 
 
 def gate_alone(provider, reads, client=None, *, stream=True, **options):

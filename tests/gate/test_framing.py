@@ -35,6 +35,11 @@ def test_data_lines_are_joined():
     assert frames_of(b'data: {"a":\ndata: 1}\n\n') == [(None, b'{"a":\n1}')]
 
 
+@pytest.mark.parametrize("frame", [b"data:\n\n", b"data: \n\n", b"data:  \r\n\r\n"])
+def test_an_empty_data_line_has_no_data(frame):
+    assert frames_of(frame) == [(None, None)]
+
+
 def test_a_comment_alone_has_no_data():
     assert frames_of(b": note\n\n") == [(None, None)]
 

@@ -42,7 +42,7 @@ class ChatDecoder(Decoder):
 
     def _read(self, data: Json, usual: str, other: str) -> None:
         """Some servers fill in both `delta` and `message`, and some the wrong one."""
-        if data.get("id"):
+        if not self.out.started and data.get("id"):
             self.out.start(data["id"], data.get("model"))
         for choice in data.get("choices") or ():
             if choice.get("index"):
