@@ -1,6 +1,7 @@
 """The neutral model: what a request and a reply hold, whichever format spelled them."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Literal
 
 from msgspec import Struct
@@ -85,6 +86,10 @@ class Message(Struct):
     role: Literal["user", "assistant"]
     parts: list[Part]
 
+    def is_plain(self) -> bool:
+        """Whether it is one text. Many turns of a long history are, and those need no further look."""
+        return len(self.parts) == 1 and type(self.parts[0]) is Text
+
 
 class Tool(Struct, kw_only=True):
     name: str
@@ -144,7 +149,7 @@ class Request(Struct, kw_only=True):
 
     def drop_unsigned_thoughts(self) -> None:
         """For a target that takes back only the reasoning that it can verify."""
-        for message in self.messages:
+        for message in filterfalse(Message.is_plain, self.messages):
             kept = [part for part in message.parts if not isinstance(part, Thinking) or part.signature]
             if len(kept) < len(message.parts):
                 message.parts = kept

@@ -20,6 +20,8 @@ def tidy(request: Request, issuer: str) -> None:
         turns.append(Message("user", []))
     calls: list[Call] = []
     for turn in turns:
+        if not calls and turn.is_plain():
+            continue
         if turn.role == "user":
             turn.parts = _answered(calls, turn.parts)
         calls = [part for part in turn.parts if isinstance(part, Call)]
@@ -35,7 +37,7 @@ def _merged(request: Request, issuer: str) -> list[Message]:
         for part in message.parts:
             role = message.role
             if isinstance(part, Text):
-                if not part.text.strip():
+                if not part.text or part.text.isspace():
                     gap.append(part.text)
                     continue
                 if gap and turns and turns[-1].role == role and isinstance(turns[-1].parts[-1], Text):
@@ -50,8 +52,9 @@ def _merged(request: Request, issuer: str) -> list[Message]:
             else:
                 role = "assistant" if isinstance(part, Call) else "user"
             if not turns or turns[-1].role != role:
-                turns.append(Message(role, []))
-            turns[-1].parts.append(part)
+                turns.append(Message(role, [part]))
+            else:
+                turns[-1].parts.append(part)
             gap.clear()
     return turns
 

@@ -32,6 +32,8 @@ class Aliases:
         seen: Counter[str] = Counter()
         calls: list[Call] = []
         for message in request.messages:
+            if message.is_plain():
+                continue
             for call, result in zip(calls, message.parts, strict=False):
                 if isinstance(result, Result):
                     result.id, result.name = call.id, call.name

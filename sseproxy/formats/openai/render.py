@@ -32,7 +32,10 @@ def render(request: Request, to: Destination) -> Json:
     system = request.system + json_reminder(request, request.system)
     messages = [{"role": "system", "content": "\n\n".join(system)}] if system else []
     for message in request.messages:
-        messages += _user(message) if message.role == "user" else _assistant(message, to)
+        if message.is_plain() and (message.role == "user" or to.quirks.reasoning_content != "always"):
+            messages.append({"role": message.role, "content": message.parts[0].text})
+        else:
+            messages += _user(message) if message.role == "user" else _assistant(message, to)
     forced = request.forced_tool
     return present(
         messages=messages,
