@@ -105,6 +105,8 @@ class Sequencer:
 
     def drop(self, what: str, *, visibly: bool = False) -> None:
         """Note something that the client's format cannot carry. Generated media is also noted in the text."""
+        if not isinstance(what, str):
+            raise TypeError("a kind is text")
         if what not in self._dropped and len(self._dropped) < MAX_NOTES:
             self._dropped.append(what)
             if visibly:

@@ -130,7 +130,7 @@ class Delivery:
 
     def _note(self, gate: Gate) -> None:
         record, done = self.record, gate.state is State.DONE
-        record.repairs, record.dropped = gate.leg.repairs, [str(each)[:100] for each in gate.leg.dropped[:100]]
+        record.repairs, record.dropped = gate.leg.repairs, [each[:100] for each in gate.leg.dropped[:100]]
         record.tokens = gate.watcher.tokens
         record.tokens_partial = not done and bool(gate.progress or record.tokens)
         if record.attempts and (attempt := record.attempts[-1]).ending != "failed":

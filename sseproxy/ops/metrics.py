@@ -47,6 +47,7 @@ class Metrics:
         self._ledger_health = ledger_health
         self._numbers: Numbers = defaultdict(float)
         self._published: Numbers = {}
+        self._renew_at = 0.0
         self._lock = threading.Lock()
         self._publishing = threading.Lock()
 
@@ -66,13 +67,14 @@ class Metrics:
                 numbers = dict(self._numbers)
             names = ("ledger_failing_workers",), ("ledger_waiting_rows",), ("ledger_dropped_rows",)
             numbers.update(zip(names, map(float, self._ledger_health()), strict=True))
-            if self._file and (numbers != self._published or any(numbers.get((name,)) for name in GAUGES)):
+            aging = time.monotonic() > self._renew_at and any(numbers.get((name,)) for name in GAUGES)
+            if self._file and (numbers != self._published or aging):
                 with suppress(OSError):  # the others keep reading the last file
                     self._file.parent.mkdir(mode=0o700, exist_ok=True)  # cleaners remove idle folders
                     draft = self._file.with_suffix(".draft")
                     draft.write_bytes(msgspec.json.encode(list(numbers.items())))
                     draft.replace(self._file)
-                    self._published = numbers
+                    self._published, self._renew_at = numbers, time.monotonic() + STALE_SECONDS / 6
             return numbers
 
     def open_streams(self) -> int:

@@ -99,10 +99,10 @@ class AnthropicWatcher(Watcher):
 
     def frame(self, data: Json) -> Signal:
         kind = data.get("type")
-        if kind == "content_block_delta":
-            return self._said
         if kind == "error" or data.get("error"):
             return Signal.ERROR
+        if kind == "content_block_delta":
+            return self._said
         if kind == "message_start":
             self._count(data["message"].get("usage"))
             return Signal.OUTPUT if data["message"].get("content") else Signal.OPENING
