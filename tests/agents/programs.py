@@ -11,12 +11,6 @@ from typing import NamedTuple
 from tests.support.environment import PATIENCE, clean_environment
 
 MODEL = "fast"
-OPENCODE_PACKAGES = {
-    "openai": ("@ai-sdk/openai-compatible", "/v1"),
-    "responses": ("@ai-sdk/openai", "/v1"),
-    "anthropic": ("@ai-sdk/anthropic", "/v1"),
-    "gemini": ("@ai-sdk/google", "/v1beta"),
-}
 
 
 class Setup(NamedTuple):
@@ -62,9 +56,9 @@ def gemini(url, key, model=MODEL):
     return Setup(command, variables, {".gemini/settings.json": json.dumps(settings)})
 
 
-def opencode(url, key, model=MODEL):
+def opencode(url, key, model=MODEL, package="@ai-sdk/anthropic"):
     provider = {
-        "npm": "@ai-sdk/openai-compatible",
+        "npm": package,
         "options": {"baseURL": f"{url}/v1", "apiKey": "{env:SSEPROXY_KEY}"},
         "models": {model: {}},
     }

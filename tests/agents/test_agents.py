@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from functools import partial
 
 import pytest
 
@@ -32,11 +33,10 @@ class Task:
         (self.folder / second).write_text(f"word={word}\n")
         self.answer = f"The word is {word}"
 
-    def run(self, agent, format, model, **server):
+    def run(self, agent, format, model):
         self._provider.script("m", model)
         self.gateway = self._serve(
             {
-                "server": server,
                 "providers": {"p": self._provider.table(format)},
                 "models": {"*": ["p/m"]},
                 "keys": {"agent": {"key_env": "KEY"}},
@@ -63,3 +63,18 @@ def test_an_agent_finishes_a_task_and_returns_the_reasoning(task, agent, format)
     assert task.answer in done.stdout
     assert len(model.calls) == LAST_TURN + 1
     assert returned_reasoning(model.calls[-1]) == [sent_reasoning(format, turn) for turn in range(LAST_TURN)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_chat_completions_agent_that_returns_no_signatures_finishes_too(task, format):
+    done = task.run(partial(programs.opencode, package="@ai-sdk/openai-compatible"), format, Model(task.folder))
+    assert task.answer in done.stdout
+
+
+@pytest.mark.parametrize("format", ["openai", "anthropic"])
+@pytest.mark.parametrize("agent", AGENTS)
+def test_an_agent_does_not_take_a_cut_answer_for_a_finished_one(task, agent, format):
+    model = Model(task.folder, cut_turn=LAST_TURN, cuts=1)
+    done = task.run(AGENTS[agent], format, model)
+    assert "ending=failed" in task.gateway.log
+    assert done.returncode or len(model.calls) > LAST_TURN + 1  # it fails, or asks again

@@ -41,6 +41,13 @@ def test_a_tools_json_schema_arrives_unchanged(client, provider):
     assert provider != "gemini" or not having(sent, "parameters")
 
 
+def test_googles_schema_language_is_recognised_in_the_fields_for_json_schema():
+    schema = {"type": "OBJECT", "properties": {"city": {"type": "STRING"}}, "additionalProperties": False}
+    sent = through("gemini", "openai", declare("gemini", {"a": schema}) | output("gemini", schema)).sent
+    assert declared("openai", sent) == {"a": SCHEMA}
+    assert sent["response_format"]["json_schema"]["schema"] == SCHEMA
+
+
 def test_googles_schema_language_becomes_json_schema():
     properties = {
         "nullable": {"type": "STRING", "nullable": True, "enum": ["a"], "description": None},

@@ -25,6 +25,13 @@ def camel_case(value: Any) -> Any:
     return fields
 
 
+def either_schema(standard: Json | None, googles: Json | None) -> Any:
+    """Gemini CLI writes Google's dialect, with its upper-case types, in the fields for JSON Schema too."""
+    if standard and not str(standard.get("type", "")).isupper():
+        return standard
+    return json_schema(standard or googles)
+
+
 def json_schema(schema: Any) -> Any:
     """Google's `Schema` as JSON Schema."""
     if not isinstance(schema, dict):

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from sseproxy.formats.gemini.dialect import camel_case, json_schema
+from sseproxy.formats.gemini.dialect import camel_case, either_schema
 from sseproxy.formats.gemini.wire import counted
 from sseproxy.formats.reading import (
     add_system,
@@ -130,7 +130,7 @@ def parse(data: Json) -> Request:
         hosted = without(present(**data["tools"][index]), "functionDeclarations")
         request.dropped += [f"tools[{index}]: {kind}" for kind in hosted]
         for each in tool.function_declarations or ():
-            schema = each.parameters_json_schema or json_schema(each.parameters)
+            schema = either_schema(each.parameters_json_schema, each.parameters)
             request.tools.append(Tool(name=each.name, description=each.description, schema=schema))
     if calling := body.tool_config and body.tool_config.function_calling_config:
         choose_tools(request, (calling.mode or "AUTO").upper(), "toolConfig.functionCallingConfig.mode", _MODES)
@@ -146,7 +146,7 @@ def _generation(request: Request, config: _Generation) -> None:
     text_only(request, config.response_modalities, "generationConfig.responseModalities")
     if config.response_mime_type not in (None, "", "text/plain", "application/json"):
         raise untranslatable("generationConfig.responseMimeType", config.response_mime_type)
-    schema = config.response_json_schema or json_schema(config.response_schema)
+    schema = either_schema(config.response_json_schema, config.response_schema)
     if schema or config.response_mime_type == "application/json":
         request.json_output = JsonOutput(schema=schema)
     if config.top_k is not None:
