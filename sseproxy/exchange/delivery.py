@@ -74,7 +74,7 @@ class Delivery:
         except ClientLeft:
             return
         except ApiError as error:
-            yield from self._fail(error)
+            yield from self._fail(error.with_traceback(None))  # whose frames would keep the request until a collection
         except Exception:
             logger.exception("request %s failed inside the gateway", self.record.id)
             yield from self._fail(ApiError(500, "The gateway failed. Its log has the cause."))

@@ -133,6 +133,7 @@ class Gate:
                 self._end(signal, frame, data)
             elif action is FAIL:
                 self.error = cause or self._failure(signal, frame)
+                self.error.__traceback__ = self.error.__context__ = None  # their frames hold this gate in a cycle
                 self.error.scrub(self.leg.secrets)
             elif frame:
                 self._note_stray(frame)

@@ -30,6 +30,8 @@ SEED = int(os.environ.get("SSEPROXY_TEST_SEED", "1"))
 ROUNDS = 5 if REQUESTS > 5000 else 2  # the first is the warm-up
 CLIENTS, MAX_STREAMS = 32, 128
 SERVER = {"max_streams": MAX_STREAMS, "keepalive": KEEPALIVE, "first_output_timeout": TIMEOUT, "idle_timeout": TIMEOUT}
+# glibc lets each thread keep up to 240 KB of freed blocks. That fills slowly, and would hide a leak.
+ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 RECORD = re.compile(r" id=(\w+) status=(\d+) ending=(\w+) .*? model=(\S+)")
 
 
@@ -40,7 +42,7 @@ def test_every_request_ends_once_and_nothing_leaks():
     with (
         ChaosProvider() as provider,
         redirect_stdout(StringIO()),
-        Served(provider.tables() | {"server": SERVER}) as gateway,
+        Served(provider.tables() | {"server": SERVER}, env=ALLOCATOR) as gateway,
     ):
         start_every_thread(gateway)
         for round in range(ROUNDS):
