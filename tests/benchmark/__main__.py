@@ -1,6 +1,6 @@
 """Measures `sseproxy serve` beside a plain forwarding loop and the provider called directly, and prints Markdown.
 
-SECTIONS are cpu, delay, growth and capacity; all of them by default, which takes about 8 minutes.
+SECTIONS are cpu, delay, growth and capacity; all of them by default, which takes about 15 minutes.
 Every answer is checked. A wrong one gives `failed` for a figure, and exit code 1; capacity counts them instead.
 
 To add another gateway, start it with a provider of each format at http://127.0.0.1:PORT, and give
@@ -14,6 +14,7 @@ from pathlib import Path
 import click
 
 from tests.benchmark import capacity, chart, cpu, delay, growth
+from tests.benchmark.processes import Theft
 from tests.benchmark.report import FAILED, machine
 from tests.benchmark.rig import MODEL, PLAIN, Gateway, Rig, Scale
 
@@ -46,10 +47,12 @@ def main(sections, scale, rounds, chart_file, provider_port, **other):
     gateway = other_gateway(provider_port, **other) if other["other"] else None
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     print(f"Measured on {machine()}.{f' Scale: {scale}.' if scale else ''}\n")
-    failed = False
+    failed, theft = False, Theft()
     with Rig(SCALES[scale or "full"]._replace(rounds=rounds), gateway, provider_port) as rig:
         for table in (table for name in sections for table in SECTIONS[name].run(rig)):
             print(table.markdown(), flush=True)
+            if (share := theft.since_last_look()) > 0.02:
+                print(f"The host gave {share:.0%} of the CPU time to other machines meanwhile. Measure again.\n")
             failed |= any(FAILED in row for row in table.rows)
             if chart_file and table.title == cpu.TITLE:
                 chart_file.write_text(chart.draw(table), encoding="utf-8")

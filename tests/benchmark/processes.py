@@ -38,3 +38,17 @@ def _open_files(pid):
     for link in (PROC / f"{pid}/fd").iterdir():
         with suppress(OSError):
             yield str(link.readlink())
+
+
+class Theft:
+    """The share of CPU time that a virtual machine's host withheld, which distorts every figure."""
+
+    def __init__(self):
+        self._stolen = self._all = 0
+        self.since_last_look()
+
+    def since_last_look(self):
+        ticks = list(map(int, Path("/proc/stat").read_text().split()[1:9]))
+        share = (ticks[7] - self._stolen) / max(sum(ticks) - self._all, 1)
+        self._stolen, self._all = ticks[7], sum(ticks)
+        return share
