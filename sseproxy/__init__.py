@@ -3,12 +3,30 @@
 What this module exports is the public API. Everything else is private.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from sseproxy.config import Config
 from sseproxy.errors import ConfigError
 from sseproxy.record import Record
 from sseproxy.version import __version__
-from sseproxy.web.gateway import Gateway
-from sseproxy.web.relay import relay
-from sseproxy.web.standalone import create_app
+
+# These load Werkzeug and requests, which would double the time of a command such as `sseproxy usage`.
+_ON_FIRST_USE = {"Gateway": "gateway", "relay": "relay", "create_app": "standalone"}
+
+if TYPE_CHECKING:
+    from sseproxy.web.gateway import Gateway
+    from sseproxy.web.relay import relay
+    from sseproxy.web.standalone import create_app
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'sseproxy' has no attribute {name!r}")
+        return getattr(import_module(f"sseproxy.web.{_ON_FIRST_USE[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_ON_FIRST_USE})
+
 
 __all__ = ["Config", "ConfigError", "Gateway", "Record", "__version__", "create_app", "relay"]

@@ -66,6 +66,11 @@ def test_the_public_names():
     assert sseproxy.__all__ == ["Config", "ConfigError", "Gateway", "Record", "__version__", "create_app", "relay"]
 
 
+def test_commands_that_serve_nothing_load_no_web_library(tmp_path):
+    loaded = run_python("-c", "import sys, sseproxy.cli; print(*sys.modules)", folder=tmp_path).stdout.split()
+    assert "sseproxy.cli.usage" in loaded and not {"werkzeug", "requests"} & set(loaded)
+
+
 @pytest.mark.parametrize(
     "code",
     [

@@ -6,7 +6,7 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import replace
@@ -16,8 +16,9 @@ from sseproxy.config.presets import presets
 from sseproxy.errors import ConfigError
 from sseproxy.formats import FORMATS
 from sseproxy.jsontext import present
-from sseproxy.web.access import ADD_A_KEY, is_loopback
-from sseproxy.web.standalone import Standalone
+
+if TYPE_CHECKING:
+    from sseproxy.web.standalone import Standalone
 
 DEFAULT_FILE = "sseproxy.toml"
 BACKLOG = 2048  # with the default of 128, a burst of clients waits for retransmissions
@@ -44,6 +45,9 @@ def serve(
     **flags: Any,
 ) -> None:
     """Run the gateway, from a configuration file or for one provider."""
+    from sseproxy.web.access import ADD_A_KEY, is_loopback
+    from sseproxy.web.standalone import Standalone
+
     table = present(preset=provider, base_url=upstream, format=wire_format, api_key_env=key_env)
     if path and table:
         raise click.UsageError("Give either --config, or --provider or --upstream.")
@@ -96,7 +100,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _serve_without_gunicorn(app: Standalone, host: str, port: int) -> None:
+def _serve_without_gunicorn(app: "Standalone", host: str, port: int) -> None:
     from sseproxy.web.threaded import serving
 
     click.echo("gunicorn does not run on this system, so Werkzeug's threaded server is used.", err=True)
