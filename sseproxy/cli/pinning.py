@@ -1,4 +1,4 @@
-"""Keeps a worker's threads together on one core. Linux only.
+"""Keeps a worker's request threads together on one core. Linux only.
 
 Only one of them runs Python at a time anyway. Spread over several cores, they find cold caches and wake each other
 to hand the interpreter's lock around, which costs a third more CPU for each event.
