@@ -17,7 +17,7 @@ from tests.benchmark.load import Load
 from tests.benchmark.plain import THREADS
 from tests.benchmark.processes import Tree
 from tests.benchmark.report import attempt
-from tests.support.environment import free_port
+from tests.support.environment import free_port, wait_for
 from tests.support.questions import FORMATS
 from tests.support.serve import Served
 
@@ -79,6 +79,7 @@ class Rig(ExitStack):
             "models": {MODEL.format(format=format): [f"{format}/m"] for format in FORMATS},
         }
         with _served(tables) as served:
+            wait_for(lambda: len(Tree(served.process.pid).pids) > server.get("workers", 1), "every worker")
             yield self._warm(Gateway("sseproxy", served.url, served.process.pid))
             served.stop()  # so that it removes its temporary files
 
