@@ -42,6 +42,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         super().notify()
         if self._pin:
             self._pin.review()
+        self._make_room()
         self.app.shares.note(self.seat, self.nr_conns)
 
     def accept(self, listener: socket.socket) -> None:
@@ -90,6 +91,13 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         self.nr_conns -= 1
         conn.close()
         return None
+
+    def _make_room(self) -> None:
+        """With every connection taken, gunicorn would accept nobody until an idle one had timed out."""
+        if self.nr_conns >= self.worker_connections and (idle := self.keepalived_conns or self.pending_conns):
+            idle[0].timeout = 0
+            self.murder_keepalived()
+            self.murder_pending()
 
     def _cut_off_after(self, seconds: float) -> None:
         """Free the threads that are stuck on a client before the kill comes, so that their records are kept."""
