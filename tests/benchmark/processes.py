@@ -48,7 +48,7 @@ class Theft:
         self.since_last_look()
 
     def since_last_look(self):
-        ticks = list(map(int, Path("/proc/stat").read_text().split()[1:9]))
+        ticks = list(map(int, (PROC / "stat").read_text().split()[1:9]))
         share = (ticks[7] - self._stolen) / max(sum(ticks) - self._all, 1)
         self._stolen, self._all = ticks[7], sum(ticks)
         return share

@@ -10,6 +10,7 @@ import pytest
 
 from sseproxy.cli import pinning
 from sseproxy.cli.shares import Shares
+from tests.resilience.process import workers
 from tests.support.client import ask
 
 needs_cores = pytest.mark.skipif(
@@ -50,16 +51,9 @@ def test_a_move_takes_the_pinned_threads_and_no_others(monkeypatch):
 def test_pin_workers_decides_whether_requests_run_on_one_core(provider, serve, pinned):
     gateway = serve({"server": {"pin_workers": pinned}, "providers": {"p": provider.table("openai")}})
     assert ask(gateway.url, "openai").read().stop
-    stats = (each for each in Path("/proc").glob("[0-9]*") if parent_of(each) == gateway.process.pid)
-    sizes = {len(os.sched_getaffinity(int(task.name))) for worker in stats for task in (worker / "task").iterdir()}
+    [worker] = workers(gateway)
+    sizes = {len(os.sched_getaffinity(int(task.name))) for task in Path(f"/proc/{worker}/task").iterdir()}
     assert sizes == {len(os.sched_getaffinity(0))} | ({1} if pinned else set())
-
-
-def parent_of(process):
-    try:
-        return int((process / "stat").read_text().rpartition(")")[2].split()[1])
-    except OSError:
-        return None
 
 
 def test_only_a_worker_with_more_connections_than_another_holds_back():

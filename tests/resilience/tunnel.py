@@ -3,32 +3,18 @@
 import select
 import socket
 import socketserver
-import ssl
-import threading
 from contextlib import suppress
 from http.client import parse_headers
 
+from tests.support.provider import LoopbackServer
 
-class Proxy(socketserver.ThreadingTCPServer):
-    daemon_threads = True
 
+class Proxy(LoopbackServer):
     def __init__(self, provider, *, status=200, ca=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler, ca)
         self.provider, self.status = provider, status
         self.requests = []  # the request line and headers that began each connection
         self.address = f"127.0.0.1:{self.server_address[1]}"
-        if ca:
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            ca.issue_cert("127.0.0.1").configure_cert(context)
-            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 class _Handler(socketserver.StreamRequestHandler):

@@ -109,17 +109,13 @@ class Call:
         return ":streamGenerateContent" in self.path or self.json.get("stream") is True
 
 
-class Provider(socketserver.ThreadingTCPServer):
-    daemon_threads = True
-    request_queue_size = 1024
+class LoopbackServer(socketserver.ThreadingTCPServer):
+    """Serves on a free port for the length of a `with` block; over TLS if it is given a trustme `ca`."""
 
-    def __init__(self, ca=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.calls = []
-        self.connections = set()
-        self.url = f"{'https' if ca else 'http'}://127.0.0.1:{self.server_address[1]}"
-        self._scripts = {}
-        self._lock = threading.Lock()
+    daemon_threads = True
+
+    def __init__(self, handler, ca=None):
+        super().__init__(("127.0.0.1", 0), handler)
         if ca:
             context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             ca.issue_cert("127.0.0.1").configure_cert(context)
@@ -132,6 +128,21 @@ class Provider(socketserver.ThreadingTCPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+class Provider(LoopbackServer):
+    request_queue_size = 1024
+
+    def __init__(self, ca=None):
+        super().__init__(_Handler, ca)
+        self.calls = []
+        self.connections = set()
+        self.url = f"{'https' if ca else 'http'}://127.0.0.1:{self.server_address[1]}"
+        self._scripts = {}
+        self._lock = threading.Lock()
+
+    def __exit__(self, *_):
+        super().__exit__()
         self.close_connections()
 
     def table(self, format, **settings):
