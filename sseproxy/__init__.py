@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from sseproxy.config import Config
-from sseproxy.errors import ConfigError
-from sseproxy.record import Record
-from sseproxy.version import __version__
+from sseproxy.core.errors import ConfigError
+from sseproxy.core.record import Record
+from sseproxy.core.version import __version__
 
 # These load Werkzeug and requests, which would double the time of a command such as `sseproxy usage`.
 _ON_FIRST_USE = {"Gateway": "gateway", "relay": "relay", "create_app": "standalone"}

@@ -1,3 +1,3 @@
-from sseproxy.cli import main
+from sseproxy.cli.main import main
 
 main(prog_name="sseproxy")

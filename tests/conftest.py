@@ -7,6 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.embedded import chain, embed, single  # noqa: E402, F401
 from tests.support.environment import clean_environment  # noqa: E402
 from tests.support.provider import Provider  # noqa: E402
 from tests.support.serve import Served  # noqa: E402

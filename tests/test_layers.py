@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 
 import pytest
 
@@ -12,18 +13,19 @@ from tests.support.serve import run_python
 PACKAGE = ROOT / "sseproxy"
 LAYERS = [  # a part may import those of its own line and of the lines below
     "__main__",
-    "cli demo probe",
+    "cli",
     "__init__ web",
-    "exchange ops",
-    "gate routing upstream local",
+    "ops server",
+    "exchange",
+    "operations routing upstream",
+    "gate providers",
     "config translate",
     "formats",
-    "framing sequencer signatures",
-    "events model quirks log",
-    "cooldowns errors jsontext patterns record version",
+    "framing",
+    "core",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
-CORE = {"gate", "translate", "formats", "framing", "sequencer", "signatures", "events", "model"}
+CORE = {"gate", "translate", "formats", "framing", "operations", "core"}
 
 
 def imports():
@@ -47,11 +49,30 @@ def test_imports_run_one_way():
 
 
 def test_only_upstream_calls_providers():
-    assert users_of("requests", "urllib3") - {"probe", "demo"} == {"upstream"}  # those two are clients of a gateway
+    assert users_of("requests", "urllib3") == {"upstream"}
 
 
 def test_only_the_web_layer_knows_werkzeug():
-    assert users_of("werkzeug") - {"demo"} == {"web"}
+    assert users_of("werkzeug") - {"cli"} == {"web"}  # the demo has a provider of its own
+
+
+def test_only_the_server_package_knows_gunicorn():
+    assert users_of("gunicorn") == {"server"}
+
+
+def test_no_module_is_loose_and_no_package_hides_code():
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py"}
+    for path in PACKAGE.glob("*/**/__init__.py"):
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        assert not any(isinstance(node, ast.ClassDef | ast.FunctionDef) for node in nodes), path
+
+
+def test_upstream_uses_no_private_name_of_a_library():
+    for path in PACKAGE.glob("upstream/*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                assert ast.unparse(node.value) == "self", f"{path}: {ast.unparse(node)}"
+    assert not [name for part, name in imports() if part == "upstream" and "._" in name]
 
 
 def test_the_core_has_no_clock_socket_or_thread():
@@ -67,14 +88,14 @@ def test_the_public_names():
 
 
 def test_commands_that_serve_nothing_load_no_web_library(tmp_path):
-    loaded = run_python("-c", "import sys, sseproxy.cli; print(*sys.modules)", folder=tmp_path).stdout.split()
+    loaded = run_python("-c", "import sys, sseproxy.cli.main; print(*sys.modules)", folder=tmp_path).stdout.split()
     assert "sseproxy.cli.usage" in loaded and not {"werkzeug", "requests"} & set(loaded)
 
 
 @pytest.mark.parametrize(
     "code",
     [
-        "import sseproxy.cli; sseproxy.cli.main(['--help'], standalone_mode=False)",
+        "from sseproxy.cli.main import main; main(['--help'], standalone_mode=False)",
         "sseproxy.Gateway(sseproxy.Config.from_dict({'providers': {'ollama': {}}}))",
     ],
 )

@@ -1,16 +1,1 @@
-"""The command line. Each command imports what only it needs when it runs, so that `--help` stays quick."""
-
-import click
-
-from sseproxy.cli.check import check
-from sseproxy.cli.demo import demo
-from sseproxy.cli.replay import replay
-from sseproxy.cli.serve import serve
-from sseproxy.cli.usage import usage
-from sseproxy.version import __version__
-
-
-@click.group(commands=[serve, demo, check, usage, replay])
-@click.version_option(__version__, prog_name="sseproxy")
-def main() -> None:
-    """An LLM gateway whose answers end the way the client expects, exactly once."""
+"""The command line."""

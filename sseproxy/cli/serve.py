@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from sseproxy.config import Config
 from sseproxy.config.presets import presets
-from sseproxy.errors import ConfigError
-from sseproxy.formats import FORMATS
-from sseproxy.jsontext import present
+from sseproxy.core.errors import ConfigError
+from sseproxy.core.jsontext import present
+from sseproxy.formats.registry import FORMATS
 
 if TYPE_CHECKING:
     from sseproxy.web.standalone import Standalone
@@ -71,7 +71,7 @@ def serve(
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
     if os.name == "posix":
-        from sseproxy.cli.launcher import launch
+        from sseproxy.server.launcher import launch
 
         launch(app, config.server, _listen(config.server.host, config.server.port), load)
     else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from sseproxy.ops.ledger import Location
+    from sseproxy.ops.ledger.interface import Location
 
 _DAY = click.DateTime(["%Y-%m-%d"])
 
@@ -39,9 +39,9 @@ def usage(
     as_csv: bool,
 ) -> None:
     """Show tokens, cost and endings from the ledger."""
-    from sseproxy.errors import ConfigError
+    from sseproxy.core.errors import ConfigError
     from sseproxy.ops import report
-    from sseproxy.ops.ledger import LedgerError, ledger_at
+    from sseproxy.ops.ledger.interface import LedgerError, ledger_at
 
     first, last = (since or datetime.min).date().isoformat(), (until or datetime.max).date().isoformat()
     if first > last:
@@ -65,8 +65,8 @@ def _locate(config: str | None, ledger: str | None) -> "Location":
     from sseproxy.config import read_toml
     from sseproxy.config.schema import Server
     from sseproxy.config.tables import typed
-    from sseproxy.errors import ConfigError
-    from sseproxy.ops.ledger import locate
+    from sseproxy.core.errors import ConfigError
+    from sseproxy.ops.ledger.interface import locate
 
     if config is None and ledger is None and Path("sseproxy.toml").exists():
         config = "sseproxy.toml"

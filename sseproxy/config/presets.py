@@ -1,17 +1,17 @@
-"""Applies the built-in provider defaults of presets.toml."""
+"""Applies the built-in provider defaults of providers/presets.toml."""
 
 import tomllib
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
+from importlib.resources import files
 from typing import Any
 
-from sseproxy.errors import ConfigError
+from sseproxy.core.errors import ConfigError
 
 
 @cache
 def presets() -> dict[str, dict[str, Any]]:
-    return tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))
+    return tomllib.loads(files("sseproxy.providers").joinpath("presets.toml").read_text(encoding="utf-8"))
 
 
 def with_preset(name: str, table: Mapping[str, Any]) -> dict[str, Any]:

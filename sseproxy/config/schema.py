@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from sseproxy.quirks import Count, Quirks
+from sseproxy.core.quirks import Count, Quirks
 
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 Dollars = Annotated[float, Meta(ge=0, le=1e12)]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from sseproxy.errors import ConfigError
+from sseproxy.core.errors import ConfigError
 
 T = TypeVar("T", bound=msgspec.Struct)
 

@@ -1,14 +1,16 @@
 """The client's end of a request, as far as the WSGI server reveals it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
 
-from sseproxy.upstream import Waiter
+
+class ClientLeft(Exception):
+    pass
 
 
 @dataclass
 class Caller:
     header: Callable[[str], str | None] = lambda name: None
-    waiter: Waiter = field(default_factory=Waiter)
     stop_at: Callable[[], float] = lambda: inf  # when a server that is shutting down wants the answer ended
+    has_left: Callable[[], bool] | None = None  # None where the server hides the client's socket

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from sseproxy.config.schema import Provider
-from sseproxy.formats.base import Wire
-from sseproxy.version import __version__
+from sseproxy.core.version import __version__
+from sseproxy.providers.endpoints.endpoint import Endpoint
 
 _FIXED = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": f"sseproxy/{__version__}"}
 _TO_CLIENT = re.compile(
@@ -17,26 +16,19 @@ _PLAIN = re.compile(r"[ -~]+")
 
 
 def to_provider(
-    wire: Wire,
-    provider: Provider,
-    secrets: Mapping[str, str],
-    client_header: Callable[[str], str | None],
-    same_family: bool,
+    endpoint: Endpoint, secrets: Mapping[str, str], client_header: Callable[[str], str | None], same_family: bool
 ) -> dict[str, str]:
-    headers = {**_FIXED, **wire.default_headers}
-    for name in ("x-request-id", *(wire.passed_headers if same_family else ())):
+    provider, headers = endpoint.provider, {**_FIXED, **endpoint.default_headers}
+    for name in ("x-request-id", *(endpoint.format.wire.passed_headers if same_family else ())):
         if _PLAIN.fullmatch(value := client_header(name) or ""):
             headers[name] = value
     headers |= {name.lower(): value for name, value in provider.headers.items()}
     return headers | {name.lower(): secrets[variable] for name, variable in provider.headers_env.items()}
 
 
-def with_key(headers: dict[str, str], name: str, key: str) -> dict[str, str]:
-    return headers | {name.lower(): f"Bearer {key}" if name.lower() == "authorization" else key}
-
-
-def to_client(headers: Mapping[str, str], secrets: Iterable[str]) -> dict[str, str]:
+def to_client(headers: Mapping[str, str], secrets_now: Callable[[], Iterable[str]]) -> dict[str, str]:
     passed = {name: value for name, value in headers.items() if _TO_CLIENT.fullmatch(name) and _PLAIN.fullmatch(value)}
+    secrets = secrets_now() if passed else ()
     return {name: value for name, value in passed.items() if not any(secret in value for secret in secrets)}
 
 

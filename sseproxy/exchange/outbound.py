@@ -5,64 +5,79 @@ from typing import Any
 
 from msgspec import Struct
 
-from sseproxy import translate
-from sseproxy.errors import ApiError, bad_request
+from sseproxy.config.schema import Server
+from sseproxy.core.errors import bad_request
+from sseproxy.core.jsontext import dumps
 from sseproxy.exchange import headers
-from sseproxy.exchange.delivery import Delivery
-from sseproxy.exchange.services import Services
-from sseproxy.formats import FORMATS
-from sseproxy.formats.base import Ask, Destination, Wire
-from sseproxy.gate import Leg
-from sseproxy.jsontext import dumps
-from sseproxy.routing import Target
-from sseproxy.signatures import is_sealed
+from sseproxy.exchange.backends import Backends
+from sseproxy.formats.interfaces import ClientRequest, Destination, Format
+from sseproxy.gate.plan import ReplyPlan
+from sseproxy.operations.registry import OPERATIONS
+from sseproxy.providers.credentials.kinds import Credentials
+from sseproxy.routing.router import Target
+from sseproxy.upstream.client import HttpClient
+from sseproxy.upstream.connections import Lease
+from sseproxy.upstream.given import Response
 
 
-class Outbound(Struct):
-    leg: Leg
+class Outbound(Struct, frozen=True, kw_only=True):
+    target: Target
     url: str
     headers: dict[str, str]
     body: bytes
+    credentials: Credentials
+    plan: ReplyPlan
+    dropped: list[str]
+
+    def send(self, http: HttpClient, lease: Lease) -> Response:
+        signed = self.credentials.sign(self.url, self.headers, self.body)
+        response = http.post(self.url, signed, self.body, lease)
+        if response.status_code == 401 and self.credentials.refused(signed):
+            response.close()
+            response = http.post(self.url, self.credentials.sign(self.url, self.headers, self.body), self.body, lease)
+        return response
 
 
-def prepare(delivery: Delivery, target: Target, services: Services) -> Outbound | None:
-    """None if the provider has no counter for a count. Raises if it cannot express the request."""
-    ask, provider = delivery.ask, target.provider
-    upstream = FORMATS[provider.format]
-    wire = upstream.wire
-    stream = ask.stream or (provider.force_stream and ask.operation == "generate")
-    if stream and not ask.stream and ask.choices > 1:
-        raise bad_request("n", "above 1 cannot be folded from a provider that only streams.")
-    if (path := wire.path(ask, target.model, stream, provider)) is None:
-        if ask.operation == "count":
-            return None
-        raise ApiError(400, f"Embeddings are not translated, and this provider speaks {wire.name}.")
-    leg = delivery.leg(upstream, stream)
-    leg.secrets = services.secrets
-    leg.issuer = f"{target.name}#{target.key_name}" if wire.signs_per_key and target.key_name else target.name
-    to = Destination(model=target.model, quirks=provider, issuer=leg.issuer, operation=ask.operation)
+def prepare(
+    asked: ClientRequest, client: Format, target: Target, backends: Backends, client_header: Callable[[str], str | None]
+) -> Outbound:
+    """Raises a `CallerError` if this target cannot take the request."""
+    operation, provider, config = OPERATIONS[asked.operation], target.provider, backends.config
+    endpoint = operation.endpoint(asked, client, provider, target.model)
+    upstream, stream = endpoint.format, operation.streams(asked, provider)
+    if (url := endpoint.url(asked, stream)) is None:
+        raise operation.unsupported(upstream)
+    issuer = f"{target.name}#{target.key_name}" if upstream.wire.signs_per_key and target.key_name else target.name
+    to = Destination(
+        model=target.model, quirks=provider, issuer=issuer, operation=asked.operation, first_choice=target.first_choice
+    )
     try:
-        if leg.same_family or (
-            ask.operation == "embed" and path == delivery.client.wire.path(ask, "", False, provider)
-        ):
-            body, leg.dropped = translate.forwarded(ask, wire, to, _foreign_test(ask, wire, target))
-        else:
-            body, leg.dropped, leg.aliases = translate.translated(ask, delivery.client, upstream, to)
-        encoded = dumps(translate.addressed(body, ask, wire, to, stream))
+        translation = operation.body(asked, client, upstream, to)
+        body = dumps(endpoint.body(translation.body, asked, stream))
     except RecursionError:
         raise bad_request("body", "is nested too deeply.") from None
-    base, mark, query = provider.base_url.partition("?")
-    url = base.rstrip("/") + path + ("&" if mark and "?" in path else mark) + query
-    sent = headers.to_provider(wire, provider, services.config.secrets, delivery.caller.header, leg.same_family)
-    if target.key_name:
-        sent = headers.with_key(sent, provider.key_header or wire.key_header, services.config.secrets[target.key_name])
-    return Outbound(leg, url, sent, encoded)
+    details = {"deframer": endpoint.deframer, "editors": translation.editors, "issuer": issuer}
+    plan = reply_plan(asked, client, upstream, config.server, asked_stream=stream, **details)
+    return Outbound(
+        target=target,
+        url=url,
+        headers=headers.to_provider(endpoint, config.secrets, client_header, plan.same_family),
+        body=body,
+        credentials=backends.keyring.credentials(target.name, target.key_name, endpoint),
+        plan=plan,
+        dropped=translation.dropped,
+    )
 
 
-def _foreign_test(ask: Ask, wire: Wire, target: Target) -> Callable[[Any], bool] | None:
-    """Tells the signatures that this target did not make, if the request can hold any."""
-    if ask.operation == "embed":
-        return None
-    if wire.signs_per_key and not target.first_choice:
-        return bool  # after a fallback, that is all of them
-    return is_sealed if ask.has_envelopes else None
+def reply_plan(asked: ClientRequest, client: Format, upstream: Format, server: Server, **details: Any) -> ReplyPlan:
+    operation = OPERATIONS[asked.operation]
+    return ReplyPlan(
+        asked=asked,
+        client=client,
+        upstream=upstream,
+        max_event_bytes=server.max_event_bytes,
+        max_folded_bytes=server.max_folded_bytes,
+        classifier=operation.classifier,
+        converter=operation.converter,
+        **details,
+    )

@@ -4,12 +4,13 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from sseproxy.errors import ApiError
-from sseproxy.formats.base import Wire
-from sseproxy.jsontext import Json, as_text, dumps, loads
+from sseproxy.core.errors import ApiError, CallerError, ProviderError
+from sseproxy.core.jsontext import Json, as_text, dumps, loads
+from sseproxy.formats.interfaces import Wire
 
 MAX_MESSAGE = 4000
 
+_PROVIDERS_OWN = (401, 402, 403, 404, 408, 429)  # any other 4xx is the caller's
 _STATUS_BY_NAME = {
     name: status
     for status, names in {
@@ -48,8 +49,10 @@ def read_failure(wire: Wire, text: bytes, status: int | None = None) -> ApiError
     code = next((v for name in ("code", "type") if isinstance(v := detail.get(name), str) and v != "error"), None)
     overflow = status in (None, 400, 413, 422) and bool(_OVERFLOW.search(f"{code} {message[:MAX_MESSAGE]}"))
     param = detail.get("param")
-    error = ApiError(
-        status or (400 if overflow else _named_status(detail)),
+    meant = status or (400 if overflow else _named_status(detail))
+    kind = ProviderError if meant >= 500 or meant in _PROVIDERS_OWN else CallerError
+    error = kind(
+        meant,
         message,
         code=code,
         param=param if isinstance(param, str) else None,

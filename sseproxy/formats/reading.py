@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from sseproxy.errors import ApiError, bad_request
-from sseproxy.jsontext import Json, as_object
-from sseproxy.model import Call, Media, Message, Part, Request, Text, text_of
+from sseproxy.core.errors import ApiError, bad_request
+from sseproxy.core.jsontext import Json, as_object
+from sseproxy.core.model import Call, Media, Message, Part, Request, Text, text_of
 
 T = TypeVar("T", bound=msgspec.Struct)
 

@@ -1,12 +1,17 @@
-"""One unit of a provider's body."""
+"""One unit of a provider's body, and the interface of what cuts a body into them."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from enum import Enum
+from typing import ClassVar
 
 from msgspec import Struct
 
-from sseproxy.errors import ApiError, bad_answer
+from sseproxy.core.errors import ProviderError, bad_answer
 
 DONE = b"[DONE]"
+
+Piece = list[bytes] | bytes  # one read: an event stream's lines with their endings, or some bytes of any other body
 
 
 class Shape(Enum):
@@ -16,7 +21,7 @@ class Shape(Enum):
     BODY = "a JSON body"
 
 
-class Frame(Struct, gc=False):
+class Frame(Struct, frozen=True, gc=False):
     raw: bytes  # as it came, so that passthrough can be exact
     data: bytes | None  # None for comments and blank lines
     name: bytes | None = None  # the `event:` field
@@ -24,5 +29,27 @@ class Frame(Struct, gc=False):
     commented: bool = False
 
 
-def too_large(limit: int) -> ApiError:
+class Deframer(ABC):
+    """Frames are yielded one by one, so that those before a fault are not lost when it raises."""
+
+    takes_lines: ClassVar[bool] = False  # an event stream should come to it as lines
+    shape = Shape.EVENT
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.repair: str | None = None  # what `flush` had to do
+
+    @abstractmethod
+    def feed(self, piece: Piece) -> Iterator[Frame]: ...
+
+    @abstractmethod
+    def flush(self) -> Iterator[Frame]:
+        """The frame that was waiting for the body's end, if any."""
+
+
+def joined(piece: Piece) -> bytes:
+    return piece if isinstance(piece, bytes) else b"".join(piece)
+
+
+def too_large(limit: int) -> ProviderError:
     return bad_answer(f"sent more than max_event_bytes ({limit}) in one piece")

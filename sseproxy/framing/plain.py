@@ -1,60 +1,67 @@
 """Bodies that are not server-sent events: one JSON value, or Gemini's streamed JSON array."""
 
 import re
+from collections.abc import Iterator
 
-from sseproxy.errors import bad_answer
-from sseproxy.framing.frame import DONE, Frame, Shape, too_large
+from sseproxy.core.errors import bad_answer
+from sseproxy.framing.frame import DONE, Deframer, Frame, Piece, Shape, joined, too_large
 
 _BETWEEN_ELEMENTS = re.compile(rb"[\s,\[]*")
 _STRUCTURE = re.compile(rb'[{}"]')
 _INSIDE_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 
 
-class BodyReader:
-    def __init__(self, limit: int, repairs: list[str]) -> None:
-        self._limit, self._repairs = limit, repairs
+class BodyDeframer(Deframer):
+    shape = Shape.BODY
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit)
         self._body = bytearray()
 
-    def feed(self, data: bytes, frames: list[Frame]) -> None:
-        self._body += data
-        if len(self._body) > self._limit:
-            raise too_large(self._limit)
+    def feed(self, piece: Piece) -> Iterator[Frame]:
+        self._body += joined(piece)
+        if len(self._body) > self.limit:
+            raise too_large(self.limit)
+        return iter(())
 
-    def flush(self, frames: list[Frame]) -> None:
+    def flush(self) -> Iterator[Frame]:
         body, self._body = bytes(self._body), bytearray()
         value, brace, rest = body.rpartition(b"}")
         if DONE in rest and not rest.replace(DONE, b"").replace(b"data:", b"").strip():
-            self._repairs.append("done_after_json_dropped")
+            self.repair = "done_after_json_dropped"
             body = value + brace
         if body:
-            frames.append(Frame(body, body, shape=Shape.BODY))
+            yield Frame(body, body, shape=Shape.BODY)
 
 
-class ArrayReader:
+class ArrayDeframer(Deframer):
     """An element's `raw` starts with the bracket or comma before it."""
 
-    def __init__(self, limit: int, repairs: list[str]) -> None:
-        self._limit, self._repairs = limit, repairs
+    shape = Shape.ELEMENT
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit)
         self._buffer = bytearray()
         self._scanned = 0
         self._depth = 0
         self._in_string = False
 
-    def feed(self, data: bytes, frames: list[Frame]) -> None:
-        self._buffer += data
+    def feed(self, piece: Piece) -> Iterator[Frame]:
+        self._buffer += joined(piece)
         while shape := self._scan():
-            if self._scanned > self._limit:
-                raise too_large(self._limit)
+            if self._scanned > self.limit:
+                raise too_large(self.limit)
             raw = bytes(self._buffer[: self._scanned])
             del self._buffer[: self._scanned]
             self._scanned = 0
-            frames.append(Frame(raw, raw[raw.index(b"{") :] if shape is Shape.ELEMENT else None, shape=shape))
-        if len(self._buffer) > self._limit:
-            raise too_large(self._limit)
+            yield Frame(raw, raw[raw.index(b"{") :] if shape is Shape.ELEMENT else None, shape=shape)
+        if len(self._buffer) > self.limit:
+            raise too_large(self.limit)
 
-    def flush(self, frames: list[Frame]) -> None:
+    def flush(self) -> Iterator[Frame]:
         if self._depth:
-            self._repairs.append("partial_frame_dropped")
+            self.repair = "partial_frame_dropped"
+        return iter(())
 
     def _scan(self) -> Shape | None:
         """Move on to the end of the next frame, if it has come."""

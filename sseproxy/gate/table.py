@@ -1,64 +1,78 @@
-"""Every way in which an answer can go on or end, as one table."""
+"""Every way in which an answer can go on or end: one table for an attempt, and one for what follows its failure."""
 
-from enum import IntEnum, auto
+from enum import Enum, IntEnum, auto
 
-from sseproxy.formats.base import Signal
+from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderError
+from sseproxy.formats.interfaces import Signal
 
 
 class State(IntEnum):
-    HOLDING = auto()  # no output yet, so the client has been promised nothing
+    WAITING = auto()  # no output yet
     OPEN = auto()  # output has come, and the answer is not complete
     FINISHING = auto()  # the answer is complete; usage or a terminator may still come
     DONE = auto()
     FAILED = auto()
-    REJECTED = auto()  # failed before any output
-    ABANDONED = auto()
 
 
 class Action(IntEnum):
-    HOLD = auto()  # keep the frame until there is output
-    CARRY = auto()  # pass the frame on, after any that were held
+    OPENING = auto()  # give the frame to the client's stream, which holds it until there is output
+    OUTPUT = auto()  # give it as output
     DROP = auto()
-    END = auto()  # write the success ending
-    FAIL = auto()  # note the error; see Gate.error_ending
+    END = auto()  # give the success ending
+    FAIL = auto()  # note the error; `sequel` says what follows
 
 
-HOLDING, OPEN, FINISHING, DONE, FAILED, REJECTED, ABANDONED = State
-HOLD, CARRY, DROP, END, FAIL = Action
+WAITING, OPEN, FINISHING, DONE, FAILED = State
+OPENING, OUTPUT, DROP, END, FAIL = Action
 
 # A state that has no row is final: whatever still comes is dropped.
 TABLE: dict[State, dict[Signal, tuple[Action, State]]] = {
-    HOLDING: {
-        Signal.OPENING: (HOLD, HOLDING),
-        Signal.OUTPUT: (CARRY, OPEN),
-        Signal.FINISH: (CARRY, FINISHING),  # an empty answer with a reason is an answer
+    WAITING: {
+        Signal.OPENING: (OPENING, WAITING),
+        Signal.OUTPUT: (OUTPUT, OPEN),
+        Signal.FINISH: (OUTPUT, FINISHING),  # an empty answer with a reason is an answer
         Signal.LAST: (END, DONE),
-        Signal.END: (FAIL, REJECTED),  # a terminator alone is not
-        Signal.STRAY: (DROP, HOLDING),
-        Signal.ERROR: (FAIL, REJECTED),
-        Signal.CLOSE: (FAIL, REJECTED),
-        Signal.LEAVE: (DROP, ABANDONED),
+        Signal.END: (FAIL, FAILED),  # a terminator alone is not
+        Signal.STRAY: (DROP, WAITING),
+        Signal.ERROR: (FAIL, FAILED),
+        Signal.CLOSE: (FAIL, FAILED),
     },
     OPEN: {
-        Signal.OPENING: (CARRY, OPEN),
-        Signal.OUTPUT: (CARRY, OPEN),
-        Signal.FINISH: (CARRY, FINISHING),
+        Signal.OPENING: (OPENING, OPEN),
+        Signal.OUTPUT: (OUTPUT, OPEN),
+        Signal.FINISH: (OUTPUT, FINISHING),
         Signal.LAST: (END, DONE),
         Signal.END: (END, DONE),  # the format's own terminator vouches for the output before it
         Signal.STRAY: (DROP, OPEN),  # a foreign one does not: gateways append it to cut streams too
         Signal.ERROR: (FAIL, FAILED),
         Signal.CLOSE: (FAIL, FAILED),  # a cut answer never looks finished
-        Signal.LEAVE: (DROP, ABANDONED),
     },
     FINISHING: {
-        Signal.OPENING: (CARRY, FINISHING),
-        Signal.OUTPUT: (CARRY, OPEN),  # another choice has begun
-        Signal.FINISH: (CARRY, FINISHING),
+        Signal.OPENING: (OPENING, FINISHING),
+        Signal.OUTPUT: (OUTPUT, OPEN),  # another choice has begun
+        Signal.FINISH: (OUTPUT, FINISHING),
         Signal.LAST: (END, DONE),
         Signal.END: (END, DONE),
         Signal.STRAY: (END, DONE),
         Signal.ERROR: (FAIL, FAILED),
         Signal.CLOSE: (END, DONE),  # only the terminator is missing
-        Signal.LEAVE: (DROP, ABANDONED),
     },
 }
+
+
+class Sequel(Enum):
+    NEXT_TARGET = auto()
+    TELL_CLIENT = auto()  # with an HTTP error, or with an error ending once it has a 200
+
+
+# By whose fault it was: what follows before the client has output, and after.
+SEQUELS: dict[type[ApiError], tuple[Sequel, Sequel]] = {
+    ProviderError: (Sequel.NEXT_TARGET, Sequel.TELL_CLIENT),
+    CallerError: (Sequel.TELL_CLIENT, Sequel.TELL_CLIENT),
+    GatewayError: (Sequel.TELL_CLIENT, Sequel.TELL_CLIENT),
+}
+
+
+def sequel(error: ApiError, client_has_output: bool) -> Sequel:
+    before, after = next(row for kind, row in SEQUELS.items() if isinstance(error, kind))
+    return after if client_has_output else before

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
-from sseproxy.ops.ledger import MINUTE, Ledger, LedgerError, Location, RedisAddress, ledger_at
+from sseproxy.ops.ledger.interface import MINUTE, Ledger, LedgerError, Location, RedisAddress, ledger_at
 from sseproxy.ops.ledger.rows import Row
 from sseproxy.ops.ledger.totals import Meter, expired, metered
 

@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 from sseproxy.config.schema import ClientKey
-from sseproxy.errors import ApiError
+from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.ops.journal import Journal
 from sseproxy.ops.ledger.totals import DAY, day_of, month_of
 
@@ -34,4 +34,4 @@ def _next_month(now: float) -> float:
 def _refusal(key: str, limit: str, code: str, wait: float) -> ApiError:
     seconds = math.ceil(wait)
     message = f"The key {key!r} has reached its limit, {limit}. Try again in {timedelta(seconds=seconds)}."
-    return ApiError(429, message, code=code, retry_after=seconds)
+    return CallerError(429, message, code=code, retry_after=seconds)

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sseproxy.config import Config
+from sseproxy.core.version import __version__
 from sseproxy.ops.journal import Journal
-from sseproxy.ops.ledger import Ledger, LedgerError
+from sseproxy.ops.ledger.interface import Ledger, LedgerError
 from sseproxy.ops.ledger.totals import DAY, ENDINGS, HOUR, Series, Totals, added, day_of, dollars, hour_of, month_of
-from sseproxy.version import __version__
 
 if TYPE_CHECKING:
     from jinja2 import Environment

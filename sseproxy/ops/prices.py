@@ -10,9 +10,9 @@ import msgspec
 
 from sseproxy.config import Config
 from sseproxy.config.schema import Price
+from sseproxy.core.patterns import matches
 from sseproxy.ops.ledger.rows import Row
 from sseproxy.ops.ledger.totals import DAY
-from sseproxy.patterns import matches
 
 MAX_CACHED = 10_000  # clients choose model names
 RETRY_SECONDS = 60.0

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from sseproxy.config import Config
 from sseproxy.config.schema import ClientKey
-from sseproxy.cooldowns import Cooldowns
+from sseproxy.core.record import Record
 from sseproxy.ops.journal import Journal
-from sseproxy.ops.ledger import Location
+from sseproxy.ops.ledger.interface import Location
 from sseproxy.ops.ledger.rows import row_of
 from sseproxy.ops.limits import enforce, has_budget
 from sseproxy.ops.metrics import Metrics
 from sseproxy.ops.prices import NotLookedUp, Prices
-from sseproxy.record import Record
+from sseproxy.routing.cooldowns import Cooldowns
 
 INTERVAL = 0.25  # seconds between writes: what `kill -9` can lose, and how late other workers learn of spend
 

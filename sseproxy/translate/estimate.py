@@ -2,8 +2,8 @@
 
 from math import ceil
 
-from sseproxy.jsontext import as_text
-from sseproxy.model import Call, Media, Part, Request, Result
+from sseproxy.core.jsontext import as_text
+from sseproxy.core.model import Call, Media, Part, Request, Result
 from sseproxy.translate.packed import unpacked
 
 BYTES_PER_TOKEN = 4

@@ -2,8 +2,8 @@
 
 from collections import defaultdict, deque
 
-from sseproxy.errors import ApiError, bad_request
-from sseproxy.model import Call, Media, Message, Part, Request, Result, Text, Thinking, qualified
+from sseproxy.core.errors import CallerError, bad_request
+from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, qualified
 from sseproxy.translate.packed import unpacked
 
 NO_RESULT = "No result was given for this call."
@@ -14,7 +14,7 @@ def tidy(request: Request, issuer: str) -> None:
     turns = _merged(request, issuer)
     if not any(not isinstance(part, Thinking) for turn in turns for part in turn.parts):
         if not request.system:
-            raise ApiError(400, "The request has no message with any content.")
+            raise CallerError(400, "The request has no message with any content.")
         turns, request.system = [Message("user", [Text(text=text) for text in request.system])], []
     if turns[-1].role == "assistant" and any(isinstance(part, Call) for part in turns[-1].parts):
         turns.append(Message("user", []))

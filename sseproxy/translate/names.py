@@ -5,9 +5,12 @@ from collections import Counter
 from hashlib import sha256
 from string import ascii_letters, digits
 
-from sseproxy.formats.base import Destination, Wire
-from sseproxy.model import Call, Request, Result, Tool, qualified
-from sseproxy.patterns import matches
+from msgspec.structs import replace
+
+from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event
+from sseproxy.core.model import Call, Request, Result, Tool, qualified
+from sseproxy.core.patterns import matches
+from sseproxy.formats.interfaces import Destination, Wire
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 _NAMED_ID = r"functions\.[\w.-]+:\d+"
@@ -46,9 +49,8 @@ class Aliases:
                 self._originals.setdefault(alias, Tool(name=call.name, namespace=call.namespace))
                 call.id, call.name = self._id(call.id, seen[call.id]), alias
 
-    def restore(self, call: Call) -> None:
-        if tool := self._originals.get(call.name):
-            call.name, call.namespace, call.custom = tool.name, tool.namespace, tool.custom
+    def restorer(self) -> Editor:
+        return _NameRestorer(self._originals)
 
     def _name(self, name: str) -> str:
         if self._wire.tool_name.fullmatch(name):
@@ -61,6 +63,28 @@ class Aliases:
             return call_id
         original = f"{occurrence}:{call_id}"
         return _digest(original, 9) if self._short_ids else f"call_{_digest(original, 24)}"
+
+
+class _NameRestorer(Editor):
+    """Gives each call its tool's own name, and takes a free-text call out of the JSON that the provider put it in."""
+
+    def __init__(self, originals: dict[str, Tool]) -> None:
+        self._originals = originals
+        self._unwrapping = False
+
+    def edit(self, event: Event) -> list[Event]:
+        if isinstance(event, Delta):
+            return [] if self._unwrapping else [event]
+        if not (isinstance(event, BlockStart | BlockEnd) and isinstance(call := event.part, Call)):
+            return [event]
+        if tool := self._originals.get(call.name):
+            call = replace(call, name=tool.name, namespace=tool.namespace, custom=tool.custom)
+        self._unwrapping = call.custom and isinstance(event, BlockStart)
+        if isinstance(event, BlockStart) or not call.custom:
+            return [type(event)(call)]
+        text = (call.input or {}).get("input")
+        call = replace(call, text=text) if isinstance(text, str) else call
+        return [Delta(call.text), BlockEnd(call)]
 
 
 def _digest(text: str, length: int) -> str:

@@ -4,10 +4,10 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from sseproxy.errors import ApiError
+from sseproxy.core.errors import ApiError
+from sseproxy.core.jsontext import as_text, loads
+from sseproxy.core.model import Media, Part, Text
 from sseproxy.formats.reading import attached, inline, linked
-from sseproxy.jsontext import as_text, loads
-from sseproxy.model import Media, Part, Text
 
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+|application/pdf);base64,[\w+/=-]+", re.ASCII)
 _WHERE = "a tool result"

@@ -7,8 +7,8 @@ from ipaddress import ip_address
 from werkzeug import Request
 
 from sseproxy.config import Config
-from sseproxy.errors import ApiError
-from sseproxy.patterns import matches
+from sseproxy.core.errors import CallerError
+from sseproxy.core.patterns import matches
 
 _KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key")
 _FORWARDING = frozenset(
@@ -30,12 +30,14 @@ class Access:
             return
         environ = request.environ
         if "HTTP_ORIGIN" in environ and not self.allowed_origin(request):
-            raise ApiError(403, "Web pages may not call this gateway. To allow one, list its origin in cors_origins.")
+            raise CallerError(
+                403, "Web pages may not call this gateway. To allow one, list its origin in cors_origins."
+            )
         host = environ.get("HTTP_HOST", "")
         host = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         local = is_loopback(environ.get("REMOTE_ADDR") or "localhost") and is_loopback(host)
         if not self._config.server.no_auth and not (local and _FORWARDING.isdisjoint(environ)):
-            raise ApiError(
+            raise CallerError(
                 403, f"With no keys, only callers on this machine are answered. To let others in, {ADD_A_KEY}."
             )
 
@@ -57,7 +59,7 @@ class Access:
         digests = [_digest(each) for each in offered if each]
         names = [name for name, known in self._digests.items() for each in digests if hmac.compare_digest(known, each)]
         if not names:
-            raise ApiError(
+            raise CallerError(
                 401, "The API key is not valid." if digests else "An API key is needed.", code="invalid_api_key"
             )
         return names[0]
@@ -65,7 +67,7 @@ class Access:
     def require_admin(self, request: Request) -> None:
         key = self.key_of(request, from_browser=True)
         if key and not self._config.keys[key].admin:
-            raise ApiError(403, "This needs a key with admin = true.")
+            raise CallerError(403, "This needs a key with admin = true.")
 
     def may_use(self, key: str | None, model: str) -> bool:
         allowed = self._config.keys[key].models if key else None

@@ -9,8 +9,8 @@ from typing import IO
 
 from werkzeug import Request
 
-from sseproxy.errors import ApiError
-from sseproxy.web.host import STALLED
+from sseproxy.core.errors import ApiError, CallerError
+from sseproxy.server.host import STALLED
 
 _STEP = 1 << 20
 
@@ -24,11 +24,11 @@ def read_body(request: Request, limit: int) -> bytes:
     try:
         body = _read(request.input_stream, limit + 1 if chunked else length or 0)
     except STALLED:
-        raise ApiError(408, "The request body did not arrive in time (send_timeout).") from None
+        raise CallerError(408, "The request body did not arrive in time (send_timeout).") from None
     except Exception:  # each WSGI server has its own errors for a broken upload
-        raise ApiError(400, "The request body broke off.") from None
+        raise CallerError(400, "The request body broke off.") from None
     if len(body) < (length or 0):
-        raise ApiError(400, "The request body is shorter than its Content-Length.")
+        raise CallerError(400, "The request body is shorter than its Content-Length.")
     encoding = request.environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
     if len(body) <= limit and encoding not in ("", "identity"):
         body = _decoded(body, encoding, limit + 1)
@@ -51,12 +51,12 @@ def _decoded(body: bytes, encoding: str, size: int) -> bytes:
     else:
         from backports import zstd
     if encoding not in ("gzip", "x-gzip", "zstd"):
-        raise ApiError(415, f"The content encoding `{encoding[:40]}` is not supported. Use gzip, zstd or none.")
+        raise CallerError(415, f"The content encoding `{encoding[:40]}` is not supported. Use gzip, zstd or none.")
     try:
         return _read(zstd.ZstdFile(BytesIO(body)) if encoding == "zstd" else gzip.GzipFile(fileobj=BytesIO(body)), size)
     except (OSError, EOFError, zlib.error, zstd.ZstdError):
-        raise ApiError(400, f"The request body is not valid {encoding}.") from None
+        raise CallerError(400, f"The request body is not valid {encoding}.") from None
 
 
 def _too_large(limit: int) -> ApiError:
-    return ApiError(413, f"The request is larger than max_request_bytes ({limit}).", code="request_too_large")
+    return CallerError(413, f"The request is larger than max_request_bytes ({limit}).", code="request_too_large")

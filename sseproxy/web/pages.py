@@ -4,21 +4,21 @@ import re
 
 from werkzeug import Request, Response
 
-from sseproxy import formats
-from sseproxy.errors import ApiError
-from sseproxy.formats.base import VERSION, Wire
-from sseproxy.jsontext import Json, dumps
-from sseproxy.ops import Operations
-from sseproxy.routing import Router
+from sseproxy.core.errors import ApiError, CallerError
+from sseproxy.core.jsontext import Json, dumps
+from sseproxy.formats import registry
+from sseproxy.formats.interfaces import VERSION, Wire
+from sseproxy.ops.accounting import Accounting
+from sseproxy.routing.router import Router
 from sseproxy.web.access import Access
 
 _MODELS = re.compile(VERSION + "/models(/(?P<name>.+))?")
 _ADMIN_PATHS = ("", "/metrics")
 
 
-def respond(request: Request, path: str, router: Router, access: Access, operations: Operations) -> Response:
-    routed = formats.routed(path)
-    wire = (routed[0] if routed else formats.guessed(path, request.headers.get)).wire
+def respond(request: Request, path: str, router: Router, access: Access, accounting: Accounting) -> Response:
+    routed = registry.routed(path)
+    wire = (routed[0] if routed else registry.guessed(path, request.headers.get)).wire
     try:
         access.guard(request)
         if request.method == "OPTIONS" and access.allowed_origin(request):
@@ -27,12 +27,12 @@ def respond(request: Request, path: str, router: Router, access: Access, operati
             return _json({"status": "ok"})
         if request.method in ("GET", "HEAD") and path in _ADMIN_PATHS:
             access.require_admin(request)
-            return _metrics(operations) if path else _status_page(request, operations)
+            return _metrics(accounting) if path else _status_page(request, accounting)
         key = access.key_of(request)
         if routed and "websocket" in request.headers.get("upgrade", "").lower():
-            raise ApiError(426, "WebSockets are not offered. Use POST.")  # on which Codex falls back at once
+            raise CallerError(426, "WebSockets are not offered. Use POST.")  # on which Codex falls back at once
         if routed:
-            raise ApiError(405, f"{request.method} is not allowed here. Use POST.")
+            raise CallerError(405, f"{request.method} is not allowed here. Use POST.")
         if request.method in ("GET", "HEAD") and (models := _MODELS.fullmatch(path)):
             return _json(_models(wire, models["name"], router, access, key))
         raise no_route(request)
@@ -44,7 +44,7 @@ def respond(request: Request, path: str, router: Router, access: Access, operati
 
 
 def no_route(request: Request) -> ApiError:
-    return ApiError(404, f"There is no route {request.method} {request.path[:200]}.")
+    return CallerError(404, f"There is no route {request.method} {request.path[:200]}.")
 
 
 def allow_origin(response: Response, request: Request, origin: str) -> None:
@@ -60,21 +60,21 @@ def _models(wire: Wire, name: str | None, router: Router, access: Access, key: s
     if not name:
         return wire.model_list([wire.model_entry(each) for each in router.listed() if access.may_use(key, each)])
     if not access.may_use(key, name):
-        raise ApiError(403, f"This key may not use the model `{name}`.")
+        raise CallerError(403, f"This key may not use the model `{name}`.")
     router.targets(name, None)  # raises for an unknown one
     return wire.model_entry(name)
 
 
-def _metrics(operations: Operations) -> Response:
-    body, content_type = operations.metrics()
+def _metrics(accounting: Accounting) -> Response:
+    body, content_type = accounting.metrics()
     return Response(body, content_type=content_type)
 
 
-def _status_page(request: Request, operations: Operations) -> Response:
+def _status_page(request: Request, accounting: Accounting) -> Response:
     from sseproxy.ops.page import POLICY
 
     headers = {"content-security-policy": POLICY, "cache-control": "no-store"}
-    return Response(operations.page(request.root_url.rstrip("/")), headers=headers, mimetype="text/html")
+    return Response(accounting.page(request.root_url.rstrip("/")), headers=headers, mimetype="text/html")
 
 
 def _json(body: Json) -> Response:

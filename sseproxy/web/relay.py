@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
 from werkzeug import Response
 
-from sseproxy import exchange, log
 from sseproxy.config.schema import Server
-from sseproxy.errors import bad_request
+from sseproxy.core.errors import bad_request
+from sseproxy.core.record import Record
+from sseproxy.exchange.attempts import from_reply
 from sseproxy.exchange.caller import Caller
-from sseproxy.exchange.delivery import Delivery
-from sseproxy.formats import FORMATS
-from sseproxy.formats.base import Ask
-from sseproxy.record import Record
-from sseproxy.upstream import Reply, RequestsResponse, keys_sent
-from sseproxy.web.host import Drain
+from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.observer import OnRecord
+from sseproxy.exchange.outbound import reply_plan
+from sseproxy.formats.interfaces import ClientRequest
+from sseproxy.formats.registry import FORMATS
+from sseproxy.ops import log
+from sseproxy.server.host import Drain
+from sseproxy.upstream import given
 from sseproxy.web.responding import respond
 
 _DEFAULTS = Server()
 
 
 def relay(
-    upstream: RequestsResponse,
+    upstream: given.Response,
     format: str,
     *,
     to: str | None = None,
@@ -37,18 +41,19 @@ def relay(
             upstream.close()
             raise ValueError(f"{name!r} is not a format; use one of {', '.join(FORMATS)}")
     client, provider = FORMATS[to or format], FORMATS[format]
-    drain = Drain(_DEFAULTS.drain_timeout)
-    drain.attach()
-    delivery = Delivery(client, _DEFAULTS, Caller(stop_at=drain.stop_at), lambda done: log.report(done, on_complete))
+    server, keys = _DEFAULTS, given.keys_sent(upstream)
+    if timeout := given.read_timeout(upstream):  # the call's own ends a silence; opening frames are no silence to it
+        server = replace(server, idle_timeout=timeout, first_output_timeout=max(timeout, server.first_output_timeout))
+    caller = Caller(stop_at=Drain(server.drain_timeout).stop_at)
+    exchange = Exchange(client, server, caller, [OnRecord(lambda done: log.report(done, on_complete))], lambda: keys)
     # In passthrough a usage chunk is there because the view asked for it; in translation nobody did.
-    delivery.accept(Ask(stream=stream is True, wants_usage=client is provider))
+    exchange.accept(ClientRequest(stream=stream is True, wants_usage=client is provider))
 
     def answer() -> Iterator[bytes]:
         if stream is not None and not isinstance(stream, bool):
             upstream.close()
             raise bad_request("stream", "must be true or false.")
-        leg = delivery.leg(provider, asked_stream=stream is True)
-        leg.issuer, leg.secrets = format, keys_sent(upstream)
-        yield from exchange.relayed(delivery, Reply.of(upstream), leg)
+        plan = reply_plan(exchange.asked, client, provider, server, asked_stream=stream is True, issuer=format)
+        yield from from_reply(exchange, given.reader_of(upstream), plan)
 
-    return respond(delivery, answer())
+    return respond(exchange, answer())

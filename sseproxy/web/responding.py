@@ -1,50 +1,52 @@
-"""Turns a delivery into a Werkzeug response."""
+"""Turns an exchange into a Werkzeug response."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from wsgiref.types import WSGIEnvironment
 
 from werkzeug import Response
 
-from sseproxy.exchange.delivery import Delivery
-from sseproxy.web.host import client_socket
-
-CLIENT_LEFT = 499
+from sseproxy.exchange.exchange import CLIENT_LEFT, Exchange
+from sseproxy.server.host import client_socket, has_left
 
 
-def respond(delivery: Delivery, answer: Iterator[bytes]) -> Response:
+def watch_client(exchange: Exchange, environ: WSGIEnvironment) -> None:
+    if not exchange.caller.has_left and (sock := client_socket(environ, exchange.server.send_timeout)):
+        exchange.caller.has_left = partial(has_left, sock)
+
+
+def respond(exchange: Exchange, answer: Iterator[bytes]) -> Response:
     """Blocks until the first bytes are due, since only then is the status known."""
-    writes = delivery.writes(answer)
+    writes = exchange.writes(answer)
     try:
         first = next(writes, None)
     except BaseException:
-        delivery.finish()
+        exchange.finish()
         raise
     if first is None:
-        delivery.finish()
+        exchange.finish()
         return Response(status=CLIENT_LEFT)
-    if not delivery.streaming:
-        delivery.headers["content-length"] = str(len(first))
-    return _Delivered(delivery, chain((first,), writes, _afterwards(delivery)))
+    if not exchange.streaming:
+        exchange.headers["content-length"] = str(len(first))
+    return _ExchangeResponse(exchange, chain((first,), writes, _afterwards(exchange)))
 
 
-def _afterwards(delivery: Delivery) -> Iterator[bytes]:
-    if not delivery.caller.waiter.client:  # such a host may be slow to call close, or never do so
-        delivery.finish()
+def _afterwards(exchange: Exchange) -> Iterator[bytes]:
+    if not exchange.caller.has_left:  # a server that hides the socket may be slow to call close, or never do so
+        exchange.finish()
     yield from ()
 
 
-class _Delivered(Response):
-    def __init__(self, delivery: Delivery, writes: Iterator[bytes]) -> None:
-        super().__init__(writes, delivery.status, delivery.headers)
-        self._delivery, self._writes = delivery, writes
-        self.call_on_close(delivery.finish)
+class _ExchangeResponse(Response):
+    def __init__(self, exchange: Exchange, writes: Iterator[bytes]) -> None:
+        super().__init__(writes, exchange.status, exchange.headers)
+        self._exchange, self._writes = exchange, writes
+        self.call_on_close(exchange.finish)
 
     def get_app_iter(self, environ: WSGIEnvironment) -> Iterable[bytes]:
-        waiter, timeout = self._delivery.caller.waiter, self._delivery.server.send_timeout
-        if not waiter.client:  # for `relay`, this is the first sight of the client's socket
-            waiter.attach(client_socket(environ, timeout))
+        watch_client(self._exchange, environ)  # for `relay`, this is the first sight of the client's socket
         if self.response is not self._writes or environ["REQUEST_METHOD"] == "HEAD":
             return super().get_app_iter(environ)
         return _Closing(self._writes, self.close)

@@ -3,8 +3,8 @@
 import os
 
 from sseproxy.config import Config
-from sseproxy.errors import ConfigError
-from sseproxy.exchange.services import Services
+from sseproxy.core.errors import ConfigError
+from sseproxy.exchange.backends import Backends
 from sseproxy.web.access import Access
 from sseproxy.web.gateway import Gateway
 
@@ -13,16 +13,17 @@ class Standalone(Gateway):
     _standalone = True
 
     def check(self) -> None:
-        self._operations.check()
+        self._accounting.check()
 
-    def start(self) -> None:
-        self._operations.start()
+    def start(self, worker: object) -> None:
+        self._drain.worker = worker
+        self._accounting.start()
 
     def reload(self, config: Config) -> None:
         """Open streams keep the old connections, and close them when they end."""
-        old, self._setup = (self._setup[0], (Services(config, self._cooldowns), Access(config, self._standalone)))
-        self._operations.reload(config)
-        old.upstream.close()
+        old, self._setup = (self._setup[0], (Backends(config, self._cooldowns), Access(config, self._standalone)))
+        self._accounting.reload(config)
+        old.http.close()
 
 
 def create_app(path: str | os.PathLike[str] | None = None) -> Gateway:

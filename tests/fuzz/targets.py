@@ -4,25 +4,18 @@ import json
 import re
 from codecs import BOM_UTF8
 
-from sseproxy.errors import ApiError
-from sseproxy.formats import FORMATS
-from sseproxy.formats.base import Ask
-from sseproxy.framing import Deframer
-from sseproxy.gate import Gate, Leg, State
-from sseproxy.upstream.http1 import ResponseParser
+from sseproxy.core.errors import ApiError
+from sseproxy.formats.registry import FORMATS
+from sseproxy.framing.deframer import AnyDeframer
+from sseproxy.framing.frame import joined
+from sseproxy.gate.table import State
+from sseproxy.upstream.lines import pieces
 from tests.fuzz.choices import Choices, provider_body
+from tests.gate.harness import new_gate, writes
 from tests.support.questions import family
 
 _FRAMING = (b"\n", b"\n\n", b"\r", b"\r\n", b"data: ", b"data:", b"event: ", b"error: ", b": ", b"[DONE]", BOM_UTF8)
 _JSON = (b'{"a":1}', b"{", b"}", b"[", b"]", b",", b'"', b"\\", b" ", b"<")
-_HTTP = (b"\r\n", b"\n", b"\r\n\r\n", b"0", b"1", b"a", b"f" * 16, b";x", b" ", b"-", b"x" * 600, b"content-length: ")
-_HEADS = (
-    b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n",
-    b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n",
-    b"HTTP/1.1 200 OK\r\n",
-    b"HTTP/1.0 204\n",
-    b"",
-)
 _ENDINGS = {
     "anthropic": ("message_stop", "error"),
     "responses": ("response.completed", "response.incomplete", "response.failed"),
@@ -41,13 +34,13 @@ def framing(data):
 
 
 def _frames(reads, limit):
-    deframer, frames = Deframer(limit, []), []
+    deframer, frames = AnyDeframer(limit), []
     try:
-        for read in reads:
-            deframer.feed(read, frames)
+        for piece in pieces(iter(reads), limit):
+            frames += deframer.feed(piece)
     except ApiError:
         return frames, True
-    deframer.flush(frames)
+    frames += deframer.flush()
     return frames, False
 
 
@@ -55,29 +48,13 @@ def _meaning(frames):
     return [(frame.name, frame.data.split()) for frame in frames if frame.data]
 
 
-def http(data):
-    """Well-formed chunks give back their body, done exactly at their end. Nothing else depends on the reads."""
+def lines(data):
+    """The lines that `iter_lines` gives are the body, byte for byte, however it is split into reads."""
     choose = Choices(data)
-    head, chunks = choose.pick(_HEADS), [choose.text(_HTTP, 4) or b"x" for _ in range(choose.below(5))]
-    framed = [b"%x%b\r\n%b\r\n" % (len(each), choose.pick((b"", b" ", b";a=b")), each) for each in chunks]
-    whole = head + b"".join(framed) + choose.pick((b"0\r\n\r\n", b"000\r\ntrailer: x\r\n\r\n"))
-    at = choose.below(len(whole))
-    if b"chunked" in head:
-        assert _response(choose.reads(whole)) == (200, b"".join(chunks), "done")
-        _, body, state = _response(choose.reads(whole[:at]))
-        assert b"".join(chunks).startswith(body) and state == "open"
-    broken = whole[:at] + choose.text(_HTTP, 8) + whole[at + choose.below(8) :]
-    at_once, split = _response([broken]), _response(choose.reads(broken))
-    assert split == at_once or split[2] == "garbled"  # a line that is too long is given up only between reads
-
-
-def _response(reads):
-    parser, body = ResponseParser(), b""
-    for read in reads:
-        body += parser.feed(read)
-        if parser.done or parser.garbled:
-            return parser.status, body, "done" if parser.done else "garbled"
-    return parser.status, body, "open"
+    body = b"data" + choose.text(_FRAMING + _JSON)
+    found = list(pieces(iter(choose.reads(body)), 1 << 20))
+    assert b"".join(map(joined, found)) == body
+    assert all(len(line.splitlines()) == 1 for piece in found for line in piece)
 
 
 def gate(data):
@@ -86,21 +63,18 @@ def gate(data):
     upstream, client = choose.pick(list(FORMATS)), choose.pick(list(FORMATS))
     stream = choose.below(4) < 3
     array = stream and family(client) == "gemini" and choose.below(3) == 2
-    ask = Ask(id="id", model="m", stream=stream, array=array, wants_usage=choose.below(2) == 0)
-    limits = {"max_event_bytes": 1 << 20, "max_folded_bytes": choose.pick((1 << 20,) * 7 + (1500,))}
-    gate = Gate(Leg(ask=ask, client=FORMATS[client], upstream=FORMATS[upstream], asked_stream=stream, **limits))
-    written = b""
-    for read in choose.reads(provider_body(choose, upstream)):
-        written += gate.feed(read)
+    options = {"wants_usage": choose.below(2) == 0, "folded": choose.pick((1 << 20,) * 7 + (1500,))}
+    gate, written = new_gate(upstream, client, stream=stream, array=array, limit=1 << 20, **options), b""
+    for each in writes(gate, choose.reads(provider_body(choose, upstream))):
+        written += each
         if stream and gate.running and choose.below(4) == 3:
-            written += gate.keepalive(final=choose.below(2) == 0)
-    written += gate.close()
+            written += gate.stream.keepalive(final=choose.below(2) == 0)
     assert not gate.running and bool(gate.error) != (gate.state is State.DONE)
-    assert all(isinstance(each, str) for each in gate.leg.dropped)
+    assert all(isinstance(each, str) for each in gate.dropped)
     if gate.error:
         assert 400 <= gate.error.status < 600 and _loads(FORMATS[client].wire.error_json(gate.error))["error"]
         assert stream or not written
-        written += b"".join(gate.error_ending(gate.error))
+        written += b"".join(gate.stream.fail(gate.error))
     if stream and not array:
         _check_ending(client, written, failed=bool(gate.error))
     elif stream or not gate.error:
@@ -125,4 +99,4 @@ def _loads(text):
     return json.loads(text.decode(errors="replace"))
 
 
-TARGETS = {each.__name__: each for each in (framing, http, gate)}
+TARGETS = {each.__name__: each for each in (framing, lines, gate)}

@@ -7,10 +7,14 @@ import responses
 from werkzeug.test import Client
 
 import sseproxy
-from sseproxy.formats import FORMATS
-from sseproxy.formats.base import Ask
-from sseproxy.gate import Gate, Leg
-from sseproxy.upstream import Reply
+from sseproxy.config.schema import Server
+from sseproxy.core.errors import ApiError
+from sseproxy.exchange.outbound import reply_plan
+from sseproxy.formats.interfaces import ClientRequest
+from sseproxy.formats.registry import FORMATS
+from sseproxy.gate.gate import Gate
+from sseproxy.gate.stream import ClientStream
+from sseproxy.upstream.lines import pieces
 from tests.support import reader
 from tests.support.questions import question, route
 
@@ -30,26 +34,32 @@ class Run:
         return reader.read(self.client, self.body, self.content_type)
 
 
-def new_gate(provider, client=None, *, stream=True, limit=1 << 25, **ask):
-    leg = Leg(
-        ask=Ask(id="x", model="m", stream=stream, **ask),
-        client=FORMATS[client or provider],
-        upstream=FORMATS[provider],
-        asked_stream=stream,
-        max_event_bytes=limit,
-        max_folded_bytes=1 << 27,
-    )
-    return Gate(leg, Reply.holding().split)
+def new_gate(provider, client=None, *, stream=True, limit=1 << 25, folded=1 << 27, **fields):
+    asked, client = ClientRequest(id="x", model="m", stream=stream, **fields), FORMATS[client or provider]
+    server = Server(max_event_bytes=limit, max_folded_bytes=folded)
+    return Gate(reply_plan(asked, client, FORMATS[provider], server, asked_stream=stream), ClientStream(client, asked))
+
+
+def writes(gate, reads):
+    """What the client gets for each piece of these reads, and then for the close."""
+    try:
+        for piece in pieces(iter(reads), gate.plan.max_event_bytes):
+            gate.feed(piece)
+            yield gate.stream.take()
+    except ApiError as fault:
+        gate.close(fault)
+    gate.close()
+    yield gate.stream.take()
 
 
 def gate_alone(provider, reads, client=None, *, stream=True, **options):
     gate, client = new_gate(provider, client, stream=stream, **options), client or provider
-    body = b"".join(map(gate.feed, reads)) + gate.close()
-    if gate.error and not gate.released:
-        return Run(client, gate.error.status, JSON, gate.leg.client.wire.error_json(gate.error), gate.leg.repairs)
+    body = b"".join(writes(gate, reads))
+    if gate.error and not gate.stream.begun:
+        return Run(client, gate.error.status, JSON, gate.plan.client.wire.error_json(gate.error), gate.repairs)
     if gate.error:
-        body += b"".join(gate.error_ending(gate.error))
-    return Run(client, 200, SSE if stream and not gate.leg.ask.array else JSON, body, gate.leg.repairs)
+        body += b"".join(gate.stream.fail(gate.error))
+    return Run(client, 200, SSE if stream and not gate.plan.asked.array else JSON, body, gate.repairs)
 
 
 def whole_app(provider, reads, client=None, *, stream=True):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sseproxy.gate.repairs import REPAIRS
-from tests.gate.harness import gate_alone, new_gate, whole_app
+from tests.gate.harness import gate_alone, new_gate, whole_app, writes
 from tests.support import answers
 from tests.support.answers import DONE, TEXT, Answer, frame, stream
 from tests.support.questions import FORMATS, PAIRS, VARIANTS
@@ -190,9 +190,10 @@ def test_a_delta_of_empty_objects_is_not_output():
 @pytest.mark.parametrize("format", FORMATS)
 def test_opening_frames_are_held_and_no_output_waits(format):
     gate, frames = new_gate(format), stream(format)
-    assert [gate.feed(each) for each in frames.opening] == [b""] * len(frames.opening)
-    assert gate.feed(frames.output[0]) == b"".join([*frames.opening, frames.output[0]])
-    assert [gate.feed(each) for each in frames.output[1:]] == frames.output[1:]
+    written = writes(gate, frames.cut)
+    assert [next(written) for _ in frames.opening] == [b""] * len(frames.opening)
+    assert next(written) == b"".join([*frames.opening, frames.output[0]])
+    assert [next(written) for _ in frames.output[1:]] == frames.output[1:]
 
 
 def as_array(frames):
@@ -212,7 +213,6 @@ def test_a_cut_array_is_still_an_array(missing):
 
 def test_a_gemini_error_is_repeated_bare_in_a_write_of_its_own():
     gate = new_gate("gemini")
-    gate.feed(b"".join(stream("gemini").cut))
-    gate.close()
-    framed, bare = gate.error_ending(gate.error)
+    list(writes(gate, stream("gemini").cut))
+    framed, bare = gate.stream.fail(gate.error)
     assert framed == b"data: " + bare + b"\n"

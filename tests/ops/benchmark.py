@@ -8,7 +8,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from sseproxy.ops.ledger import RedisAddress, ledger_at
+from sseproxy.ops.ledger.interface import RedisAddress, ledger_at
 from tests.ops.samples import operations, record, row, stored
 
 PER_SECOND = 500
@@ -38,8 +38,8 @@ def cpu_per_request(location, limits):
         started = time.process_time()
         for number, each in enumerate(records):
             ops.admit("team")
-            ops.opened()
-            ops.closed()
+            ops.add_streams(1)
+            ops.add_streams(-1)
             ops.record(each)
             if number % 50 == 49:
                 time.sleep(50 / PER_SECOND)

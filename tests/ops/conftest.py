@@ -6,7 +6,7 @@ import pytest
 import redis
 
 from sseproxy.ops import journal
-from sseproxy.ops.ledger import RedisAddress
+from sseproxy.ops.ledger.interface import RedisAddress
 from tests.ops import samples
 from tests.ops.programs import program
 from tests.support.environment import free_port, made_up_key, wait_for

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from sseproxy.config import Config
-from sseproxy.cooldowns import Cooldowns
-from sseproxy.errors import ApiError
-from sseproxy.ops import Operations
-from sseproxy.ops.ledger import ledger_at
+from sseproxy.core.errors import ApiError
+from sseproxy.core.record import Attempt, Record, Tokens
+from sseproxy.ops.accounting import Accounting
+from sseproxy.ops.ledger.interface import ledger_at
 from sseproxy.ops.ledger.rows import row_of
-from sseproxy.record import Attempt, Record, Tokens
+from sseproxy.routing.cooldowns import Cooldowns
 
 TOKENS = Tokens(input=100, output=20)
 USD = 0.1  # what TOKENS cost at the provider "paid"
@@ -55,7 +55,7 @@ def config(ledger, *, server=(), prices=(), **limits):
 
 
 def operations(ledger, *, cooldowns=None, standalone=True, **settings):
-    return Operations(config(ledger, **settings), cooldowns or Cooldowns(), standalone=standalone)
+    return Accounting(config(ledger, **settings), cooldowns or Cooldowns(), standalone=standalone)
 
 
 def stored(location, count=10_000):

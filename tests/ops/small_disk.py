@@ -2,7 +2,7 @@
 
 import resource
 
-from sseproxy.cli import main
+from sseproxy.cli.main import main
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from werkzeug.test import Client
 
 from sseproxy import Config, Gateway
-from sseproxy.cli import main
+from sseproxy.cli.main import main
 from tests.support import answers
 from tests.support.client import ask
 from tests.support.environment import free_port, made_up_key

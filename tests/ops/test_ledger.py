@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from sseproxy.errors import ConfigError
-from sseproxy.ops.ledger import WrongLedger, ledger_at
+from sseproxy.core.errors import ConfigError
+from sseproxy.core.record import Attempt, Tokens
+from sseproxy.ops.ledger.interface import WrongLedger, ledger_at
 from sseproxy.ops.ledger.totals import DAY, Totals, day_of, expired, month_of
-from sseproxy.record import Attempt, Tokens
 from tests.ops.samples import HOSTILE, record, row, stored
 from tests.support.environment import wait_for
 

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from sseproxy.errors import ApiError
-from sseproxy.ops.ledger import ledger_at
+from sseproxy.core.errors import ApiError
+from sseproxy.ops.ledger.interface import ledger_at
 from sseproxy.ops.ledger.totals import DAY
 from tests.ops.samples import admitted, config, record, row
 

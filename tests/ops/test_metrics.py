@@ -3,8 +3,8 @@ import tempfile
 
 import pytest
 
-from sseproxy.ops import shared_between_workers
-from sseproxy.record import Attempt, Tokens
+from sseproxy.core.record import Attempt, Tokens
+from sseproxy.server.folder import shared_between_workers
 from tests.ops.samples import HOSTILE, metric, record
 
 
@@ -49,7 +49,7 @@ def test_model_names_add_no_series(operations):
 def test_workers_add_up_and_a_dead_one_keeps_its_counters_only(operations, folder):
     dead, living = operations(False), operations(False)
     dead.record(record())
-    dead.opened()
+    dead.add_streams(1)
     dead.close()
     [file] = folder.iterdir()
     living.record(record())

@@ -88,18 +88,18 @@ def test_a_fork_and_an_exit_neither_lose_nor_double_a_row(file):
 
 LOADING = """
 import sys
-import sseproxy.cli
+import sseproxy.cli.main
 from sseproxy.config import Config
-from sseproxy.cooldowns import Cooldowns
-from sseproxy.ops import Operations
-from sseproxy.record import Attempt, Record, Tokens
+from sseproxy.routing.cooldowns import Cooldowns
+from sseproxy.ops.accounting import Accounting
+from sseproxy.core.record import Attempt, Record, Tokens
 
 def heavy():
     ours = {f"sseproxy.ops.{name}" for name in ("page", "prices", "ledger.rows")}
     return sorted(sys.modules.keys() & {"sqlite3", "jinja2", "prometheus_client", "redis", "genai_prices", *ours})
 
 config = Config.from_dict({"providers": {"openai": {"api_key_env": "TEAM_KEY"}}})
-ops = Operations(config, Cooldowns(), standalone=True)
+ops = Accounting(config, Cooldowns(), standalone=True)
 print(heavy())
 attempts = [Attempt(provider="openai", model="gpt-5")]
 tokens = Tokens(input=9)

@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from sseproxy.cooldowns import Cooldowns
 from sseproxy.ops import journal
+from sseproxy.routing.cooldowns import Cooldowns
 from tests.ops.samples import admitted, metric, record, stored
 from tests.support.environment import made_up_key, wait_for
 from tests.support.serve import run_python

@@ -6,8 +6,8 @@ import tomllib
 
 import pytest
 
-from sseproxy.cooldowns import Cooldowns
-from sseproxy.record import Attempt
+from sseproxy.core.record import Attempt
+from sseproxy.routing.cooldowns import Cooldowns
 from tests.ops.samples import record
 from tests.support.environment import made_up_key
 

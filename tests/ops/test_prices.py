@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 import genai_prices
 import pytest
 
+from sseproxy.core.record import Tokens
 from sseproxy.ops.prices import NotLookedUp, Prices
-from sseproxy.record import Tokens
 from tests.ops.samples import config, record, row, stored
 
 CACHED = Tokens(input=1000, output=100, cached=600, cache_write=300, reasoning=40)

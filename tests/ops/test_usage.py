@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from sseproxy.cli.usage import usage
-from sseproxy.ops.ledger import ledger_at
+from sseproxy.ops.ledger.interface import ledger_at
 from sseproxy.ops.ledger.totals import DAY
 from tests.ops.samples import HOSTILE, row
 

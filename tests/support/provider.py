@@ -186,6 +186,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["content-length"]))
+        if len(body) < int(self.headers["content-length"]):
+            raise ConnectionAbortedError  # the call was cancelled while it was being sent
         call = Call(self.path, self.headers, body, self.client_address[1])
         reply = self.server.reply_to(call)
         self.close_connection = True

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from sseproxy.events import Finish, Reason
-from sseproxy.formats.base import Decoder
-from sseproxy.jsontext import Json, as_object, as_text, without
-from sseproxy.model import Call, Part, Text, Thinking
-from sseproxy.sequencer import Sequencer
+from sseproxy.core.events import Finish, Reason
+from sseproxy.core.jsontext import Json, as_object, as_text, without
+from sseproxy.core.model import Call, Part, Text, Thinking
+from sseproxy.formats.interfaces import Decoder
+from sseproxy.formats.sequencer import Sequencer
 
 _REASONS: dict[str, Reason] = {"max_tokens": "length", "model_context_window_exceeded": "length", "refusal": "filtered"}
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}

@@ -1,20 +1,21 @@
 """A reply for an Anthropic client."""
 
-from sseproxy.errors import ApiError
-from sseproxy.events import BlockStart, Delta, Event, Finish, Reply, Start
-from sseproxy.formats.base import Ask, Wire, Writer
-from sseproxy.framing import Frame, sse
-from sseproxy.jsontext import Json, dumps, without
-from sseproxy.model import Call, Native, Part, Thinking
-from sseproxy.record import Tokens
-from sseproxy.signatures import seal
+from sseproxy.core.errors import ApiError
+from sseproxy.core.events import BlockStart, Delta, Event, Finish, Reply, Start
+from sseproxy.core.jsontext import Json, dumps, without
+from sseproxy.core.model import Call, Native, Part, Thinking
+from sseproxy.core.record import Tokens
+from sseproxy.core.signatures import seal
+from sseproxy.formats.interfaces import ClientRequest, Wire, Writer
+from sseproxy.framing import sse
+from sseproxy.framing.frame import Frame
 
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tools": "tool_use", "filtered": "refusal"}
 
 
 class AnthropicWriter(Writer):
-    def __init__(self, wire: Wire, ask: Ask) -> None:
-        super().__init__(wire, ask)
+    def __init__(self, wire: Wire, asked: ClientRequest) -> None:
+        super().__init__(wire, asked)
         self._started = False
         self._index = -1
         self._lead = b""  # a delta event of the open block, up to its text
@@ -54,10 +55,10 @@ class AnthropicWriter(Writer):
 
     def _message(self, start: Start) -> Json:
         return {
-            "id": start.id or f"msg_{self.ask.id}",
+            "id": start.id or f"msg_{self.asked.id}",
             "type": "message",
             "role": "assistant",
-            "model": start.model or self.ask.model,
+            "model": start.model or self.asked.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

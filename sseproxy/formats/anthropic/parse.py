@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from sseproxy.core.jsontext import Json, as_text
+from sseproxy.core.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool
+from sseproxy.core.signatures import unseal
 from sseproxy.formats.reading import add_system, choose_tools, inline, linked, new_request, typed, untranslatable
-from sseproxy.jsontext import Json, as_text
-from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool
-from sseproxy.signatures import unseal
 
 _BILLING_BLOCK = "x-anthropic-billing-header"  # differs in every request, which defeats prompt caches
 

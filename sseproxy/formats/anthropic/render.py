@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from sseproxy.core.jsontext import Json, present
+from sseproxy.core.model import JSON_ONLY, Call, Media, Message, Part, Request, Result, Thinking, Tool
+from sseproxy.core.patterns import matches
 from sseproxy.formats.anthropic.wire import MIN_BUDGET, needs_signed_thinking
-from sseproxy.formats.base import Destination
+from sseproxy.formats.interfaces import Destination
 from sseproxy.formats.reading import arguments_of, untranslatable
-from sseproxy.jsontext import Json, present
-from sseproxy.model import JSON_ONLY, Call, Media, Message, Part, Request, Result, Thinking, Tool
-from sseproxy.patterns import matches
 
 MAX_TEMPERATURE = 1.0
 

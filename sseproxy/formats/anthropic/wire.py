@@ -1,14 +1,13 @@
-"""Addresses, errors and frame meanings of Anthropic Messages."""
+"""Routes, errors and passthrough edits of Anthropic Messages."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-from sseproxy.errors import ApiError
-from sseproxy.formats.base import VERSION, Signal, Watcher, Wire, count, plain, value_of
-from sseproxy.jsontext import Json
-from sseproxy.quirks import Quirks
-from sseproxy.record import Tokens
+from sseproxy.core.errors import ApiError
+from sseproxy.core.jsontext import Json
+from sseproxy.core.quirks import Quirks
+from sseproxy.formats.interfaces import VERSION, Wire, count, plain, value_of
 
 MIN_BUDGET = 1024
 _ERROR_TYPES = {
@@ -22,17 +21,14 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
-_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 
 
 class AnthropicWire(Wire):
     name = family = "anthropic"
     route = re.compile(VERSION + "(?P<path>/messages|/messages/count_tokens)")
-    paths = {"generate": "/v1/messages", "count": "/v1/messages/count_tokens"}
-    key_header = "x-api-key"
+    operations = {"/messages": "generate", "/messages/count_tokens": "count"}
     client_mark = "anthropic-version"
     own_paths = re.compile("/messages")
-    default_headers = {"anthropic-version": "2023-06-01"}
     passed_headers = ("anthropic-version", "anthropic-beta")
     history_field = "messages"
     limit_field = "max_tokens"
@@ -89,46 +85,3 @@ def needs_signed_thinking(messages: list[Json]) -> bool:
         elif message["role"] == "user" and not any(block["type"] == "tool_result" for block in blocks):
             turn = []
     return bool(turn) and turn[0]["type"] not in ("thinking", "redacted_thinking")
-
-
-class AnthropicWatcher(Watcher):
-    def __init__(self, choices: int) -> None:
-        super().__init__(choices)
-        self._usage = dict.fromkeys(_COUNTS, 0)
-        self._said = Signal.OUTPUT
-
-    def frame(self, data: Json) -> Signal:
-        kind = data.get("type")
-        if kind == "error" or data.get("error"):
-            return Signal.ERROR
-        if kind == "content_block_delta":
-            return self._said
-        if kind == "message_start":
-            self._count(data["message"].get("usage"))
-            return Signal.OUTPUT if data["message"].get("content") else Signal.OPENING
-        if kind == "ping" or (kind == "content_block_start" and _is_empty_text(data["content_block"])):
-            return Signal.OPENING
-        if kind == "message_delta":
-            self._count(data.get("usage"))
-            if (data.get("delta") or {}).get("stop_reason"):
-                self._said = Signal.FINISH
-        return Signal.END if kind == "message_stop" else self._said
-
-    def body(self, data: Json) -> Signal:
-        self._count(data.get("usage"))
-        if data.get("type") == "error" or data.get("error"):
-            return Signal.ERROR
-        return Signal.LAST if isinstance(data.get("content"), list) else Signal.END
-
-    def _count(self, usage: Json | None) -> None:
-        """Counts are cumulative, and a later frame may leave out or zero an earlier one."""
-        if usage:
-            self._usage |= {name: count(usage, name) for name in _COUNTS if count(usage, name)}
-            fresh, cached, written, output = self._usage.values()
-            reasoning = count(usage.get("output_tokens_details"), "thinking_tokens")
-            total = fresh + cached + written
-            self.tokens = Tokens(input=total, output=output, cached=cached, cache_write=written, reasoning=reasoning)
-
-
-def _is_empty_text(block: Json) -> bool:
-    return block.get("type") == "text" and not block.get("text")

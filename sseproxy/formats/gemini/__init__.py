@@ -2,14 +2,15 @@
 
 from functools import partial
 
-from sseproxy.formats.base import Format
+from sseproxy.formats.gemini.classify import GeminiClassifier
 from sseproxy.formats.gemini.decode import GeminiDecoder
 from sseproxy.formats.gemini.encode import GeminiWriter
 from sseproxy.formats.gemini.parse import parse
 from sseproxy.formats.gemini.render import render
-from sseproxy.formats.gemini.wire import CloudCodeWire, GeminiWatcher, GeminiWire, VertexWire
+from sseproxy.formats.gemini.wire import CloudCodeWire, GeminiWire, VertexWire
+from sseproxy.formats.interfaces import Format
 
 FORMATS = tuple(
-    Format(wire, GeminiWatcher, GeminiWriter, GeminiDecoder, parse, partial(render, call_ids=wire.takes_call_ids))
+    Format(wire, GeminiClassifier, GeminiWriter, GeminiDecoder, parse, partial(render, call_ids=wire.takes_call_ids))
     for wire in (GeminiWire(), VertexWire(), CloudCodeWire())
 )

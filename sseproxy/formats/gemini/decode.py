@@ -1,12 +1,12 @@
 """A Gemini reply, into neutral blocks."""
 
-from sseproxy.errors import bad_answer
-from sseproxy.events import Finish
-from sseproxy.formats.base import Decoder
-from sseproxy.formats.gemini.wire import finish_reason, unwrapped
-from sseproxy.jsontext import Json, as_text, without
-from sseproxy.model import Call, Text, Thinking
-from sseproxy.sequencer import Sequencer
+from sseproxy.core.errors import bad_answer
+from sseproxy.core.events import Finish
+from sseproxy.core.jsontext import Json, as_text, without
+from sseproxy.core.model import Call, Text, Thinking
+from sseproxy.formats.gemini.classify import finish_reason, unwrapped
+from sseproxy.formats.interfaces import Decoder
+from sseproxy.formats.sequencer import Sequencer
 
 _FILTERED = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "LANGUAGE", "MODEL_ARMOR")
 _BROKEN = ("MALFORMED_", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS", "MISSING_THOUGHT_SIGNATURE")

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sseproxy.jsontext import Json, present
+from sseproxy.core.jsontext import Json, present
 
 _USER_DATA = frozenset(("args", "response", "parameters", "labels", "properties", "defs", "example", "default"))
 _LISTS = frozenset(("contents", "parts", "tools", "functionDeclarations"))  # one item may stand alone

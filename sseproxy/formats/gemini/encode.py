@@ -1,22 +1,23 @@
 """A reply for a client of the Gemini family, as events or as a streamed JSON array."""
 
-from sseproxy.errors import ApiError
-from sseproxy.events import BlockStart, Delta, Event, Finish, Reply, Start
-from sseproxy.formats.base import Ask, Wire, Writer
-from sseproxy.formats.gemini.wire import GeminiWire, unwrapped
-from sseproxy.framing import Frame, Shape
-from sseproxy.jsontext import Json, dumps, present
-from sseproxy.model import Call, Native, Part, Thinking
-from sseproxy.signatures import seal
+from sseproxy.core.errors import ApiError
+from sseproxy.core.events import BlockStart, Delta, Event, Finish, Reply, Start
+from sseproxy.core.jsontext import Json, dumps, present
+from sseproxy.core.model import Call, Native, Part, Thinking
+from sseproxy.core.signatures import seal
+from sseproxy.formats.gemini.classify import unwrapped
+from sseproxy.formats.gemini.wire import GeminiWire
+from sseproxy.formats.interfaces import ClientRequest, Wire, Writer
+from sseproxy.framing.frame import Frame, Shape
 
 _REASONS = {"stop": "STOP", "tools": "STOP", "length": "MAX_TOKENS", "filtered": "SAFETY"}
 
 
 class GeminiWriter(Writer):
-    def __init__(self, wire: Wire, ask: Ask) -> None:
-        super().__init__(wire, ask)
+    def __init__(self, wire: Wire, asked: ClientRequest) -> None:
+        super().__init__(wire, asked)
         self._enveloped = isinstance(wire, GeminiWire) and wire.enveloped
-        self._shape = Shape.ELEMENT if ask.array else Shape.EVENT
+        self._shape = Shape.ELEMENT if asked.array else Shape.EVENT
         self._begun = False  # the array has its opening bracket
         self._head: Json = {}
         self._part = Part()
@@ -33,7 +34,7 @@ class GeminiWriter(Writer):
         return self._frame(dumps(self._wrapped(unwrapped(data))))
 
     def forward_body(self, frame: Frame, data: Json) -> bytes:
-        if self.ask.operation != "generate" or ("response" in data) == self._enveloped:
+        if self.asked.operation != "generate" or ("response" in data) == self._enveloped:
             return frame.raw
         return dumps(self._wrapped(unwrapped(data)))
 
@@ -54,14 +55,14 @@ class GeminiWriter(Writer):
         return self._frame(dumps(self._last([], finish))) + self.terminator(None)
 
     def terminator(self, frame: Frame | None) -> bytes:
-        if not self.ask.array:
+        if not self.asked.array:
             return b""
         return frame.raw if frame and frame.shape is Shape.BRACKET else b"]"
 
     def error_ending(self, error: ApiError) -> list[bytes]:
         """Google's SDKs raise only on an error that comes bare, in a read of its own."""
         line = self.wire.error_line(error)
-        return [self._frame(line) + b"]"] if self.ask.array else [self._frame(line), line + b"\n"]
+        return [self._frame(line) + b"]"] if self.asked.array else [self._frame(line), line + b"\n"]
 
     def keepalive(self) -> bytes:
         return b"\n"
@@ -75,7 +76,7 @@ class GeminiWriter(Writer):
         return self._last(parts, reply.finish)
 
     def _heading(self, start: Start) -> Json:
-        return {"modelVersion": start.model or self.ask.model, "responseId": start.id or self.ask.id}
+        return {"modelVersion": start.model or self.asked.model, "responseId": start.id or self.asked.id}
 
     def _text(self, part: Part, text: str) -> list[Json]:
         return [{"text": text, "thought": True} if isinstance(part, Thinking) else self._signed({"text": text})]
@@ -116,7 +117,7 @@ class GeminiWriter(Writer):
         return {"response": chunk} if self._enveloped else chunk
 
     def _frame(self, line: bytes) -> bytes:
-        if not self.ask.array:
+        if not self.asked.array:
             return b"data: %b\n\n" % line
         lead, self._begun = b",\r\n" if self._begun else b"[", True
         return b"%b%b\n" % (lead, line)

@@ -7,6 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from sseproxy.core.jsontext import Json, as_text, present, without
+from sseproxy.core.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool
+from sseproxy.core.signatures import is_sealed, unseal
 from sseproxy.formats.gemini.dialect import camel_case, either_schema
 from sseproxy.formats.gemini.wire import counted
 from sseproxy.formats.reading import (
@@ -19,9 +22,6 @@ from sseproxy.formats.reading import (
     typed,
     untranslatable,
 )
-from sseproxy.jsontext import Json, as_text, present, without
-from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool
-from sseproxy.signatures import is_sealed, unseal
 
 _MODES = {"AUTO": "auto", "VALIDATED": "auto", "MODE_UNSPECIFIED": "auto", "ANY": "required", "NONE": "none"}
 _STORED = "https://generativelanguage.googleapis.com/"

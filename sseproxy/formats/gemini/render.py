@@ -1,13 +1,13 @@
 """The neutral request, for a provider of the Gemini family."""
 
-from sseproxy.errors import bad_request
-from sseproxy.formats.base import Destination
+from sseproxy.core.errors import bad_request
+from sseproxy.core.jsontext import Json, present
+from sseproxy.core.model import EFFORT_BUDGETS, Call, Media, Message, Part, Request, Result, Thinking, Tool, text_of
+from sseproxy.core.patterns import matches
 from sseproxy.formats.gemini.dialect import camel_case
 from sseproxy.formats.gemini.wire import vouch_for_first_call
+from sseproxy.formats.interfaces import Destination
 from sseproxy.formats.reading import SAMPLING, arguments_of
-from sseproxy.jsontext import Json, present
-from sseproxy.model import EFFORT_BUDGETS, Call, Media, Message, Part, Request, Result, Thinking, Tool, text_of
-from sseproxy.patterns import matches
 
 MAX_STOPS = 5
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}

@@ -1,10 +1,11 @@
 """OpenAI Chat Completions."""
 
-from sseproxy.formats.base import Format
+from sseproxy.formats.interfaces import Format
+from sseproxy.formats.openai.classify import ChatClassifier
 from sseproxy.formats.openai.decode import ChatDecoder
 from sseproxy.formats.openai.encode import ChatWriter
 from sseproxy.formats.openai.parse import parse
 from sseproxy.formats.openai.render import render
-from sseproxy.formats.openai.wire import ChatWatcher, ChatWire
+from sseproxy.formats.openai.wire import ChatWire
 
-FORMAT = Format(ChatWire(), ChatWatcher, ChatWriter, ChatDecoder, parse, render)
+FORMAT = Format(ChatWire(), ChatClassifier, ChatWriter, ChatDecoder, parse, render)

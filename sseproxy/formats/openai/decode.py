@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from sseproxy.errors import bad_answer
-from sseproxy.events import Finish, Reason
-from sseproxy.formats.base import Decoder
+from sseproxy.core.errors import bad_answer
+from sseproxy.core.events import Finish, Reason
+from sseproxy.core.jsontext import Json, as_text, without
+from sseproxy.core.model import Call, Refusal, Text, Thinking
+from sseproxy.formats.interfaces import Decoder
 from sseproxy.formats.openai.extras import joined, merge
 from sseproxy.formats.reading import is_filled
-from sseproxy.jsontext import Json, as_text, without
-from sseproxy.model import Call, Refusal, Text, Thinking
-from sseproxy.sequencer import Sequencer
+from sseproxy.formats.sequencer import Sequencer
 
 _LENGTH = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
 _FILTERED = ("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive")

@@ -1,27 +1,28 @@
 """A reply for a Chat Completions client."""
 
-from sseproxy.errors import ApiError
-from sseproxy.events import BlockStart, Delta, Event, Finish, Reply, Start
-from sseproxy.formats.base import Ask, Wire, Writer
-from sseproxy.framing import Frame, sse
-from sseproxy.jsontext import Json, dumps, without
-from sseproxy.model import Call, Part, Refusal, Text, Thinking
-from sseproxy.signatures import seal
+from sseproxy.core.errors import ApiError
+from sseproxy.core.events import BlockStart, Delta, Event, Finish, Reply, Start
+from sseproxy.core.jsontext import Json, dumps, without
+from sseproxy.core.model import Call, Part, Refusal, Text, Thinking
+from sseproxy.core.signatures import seal
+from sseproxy.formats.interfaces import ClientRequest, Wire, Writer
+from sseproxy.framing import sse
+from sseproxy.framing.frame import Frame
 
 TERMINATOR = b"data: [DONE]\n\n"
 _REASONS = {"stop": "stop", "length": "length", "tools": "tool_calls", "filtered": "content_filter"}
 
 
 class ChatWriter(Writer):
-    def __init__(self, wire: Wire, ask: Ask) -> None:
-        super().__init__(wire, ask)
+    def __init__(self, wire: Wire, asked: ClientRequest) -> None:
+        super().__init__(wire, asked)
         self._head: Json = {}
         self._part = Part()
         self._calls = self._thoughts = 0
         self._lead = b""  # a chunk, up to its delta
 
     def forward(self, frame: Frame, data: Json | None) -> bytes:
-        if not self.ask.wants_usage and data and data.get("usage") and not data.get("choices"):
+        if not self.asked.wants_usage and data and data.get("usage") and not data.get("choices"):
             return b""  # the gateway asked for this chunk, not the client
         return frame.raw
 
@@ -49,7 +50,7 @@ class ChatWriter(Writer):
         native = finish.extra or {}
         head = self._head | without(native.get("top", {}), "usage")
         chunks = [head | {"choices": [_choice(finish, "delta", native.get("message", {}))]}]
-        if self.ask.wants_usage and (usage := _usage(finish)):
+        if self.asked.wants_usage and (usage := _usage(finish)):
             chunks.append(head | {"choices": [], **usage})
         return b"".join(map(sse.write, chunks)) + TERMINATOR
 
@@ -81,9 +82,9 @@ class ChatWriter(Writer):
         return {**head, "choices": [choice], **_usage(reply.finish)}
 
     def _heading(self, start: Start, kind: str) -> Json:
-        ask = self.ask
-        model = start.model or ask.model
-        return {"id": start.id or f"chatcmpl-{ask.id}", "object": kind, "created": ask.created, "model": model}
+        asked = self.asked
+        model = start.model or asked.model
+        return {"id": start.id or f"chatcmpl-{asked.id}", "object": kind, "created": asked.created, "model": model}
 
     def _chunk(self, delta: Json) -> bytes:
         return b'%b%b,"finish_reason":null}]}\n\n' % (self._lead, dumps(delta))

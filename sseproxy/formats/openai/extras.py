@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sseproxy.jsontext import Json
+from sseproxy.core.jsontext import Json
 
 _GROWING = ("text", "summary", "data", "transcript", "arguments")  # strings that arrive in pieces
 

@@ -4,7 +4,10 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from sseproxy.errors import bad_request
+from sseproxy.core.errors import bad_request
+from sseproxy.core.jsontext import Json, as_text
+from sseproxy.core.model import Call, JsonOutput, Message, Part, Request, Result, Text, Thinking, Tool
+from sseproxy.core.signatures import is_sealed, unseal
 from sseproxy.formats.reading import (
     add_system,
     attached,
@@ -17,9 +20,6 @@ from sseproxy.formats.reading import (
     typed,
     untranslatable,
 )
-from sseproxy.jsontext import Json, as_text
-from sseproxy.model import Call, JsonOutput, Message, Part, Request, Result, Text, Thinking, Tool
-from sseproxy.signatures import is_sealed, unseal
 
 _REFUSED = ("functions", "function_call")  # their calls would have to return in that older shape
 

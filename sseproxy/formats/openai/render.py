@@ -1,10 +1,8 @@
 """The neutral request, for a Chat Completions provider."""
 
-from sseproxy.errors import bad_request
-from sseproxy.formats.base import Destination
-from sseproxy.formats.reading import untranslatable
-from sseproxy.jsontext import Json, as_object, present
-from sseproxy.model import (
+from sseproxy.core.errors import bad_request
+from sseproxy.core.jsontext import Json, as_object, present
+from sseproxy.core.model import (
     JSON_ONLY,
     Call,
     JsonOutput,
@@ -18,7 +16,9 @@ from sseproxy.model import (
     Tool,
     text_of,
 )
-from sseproxy.patterns import matches
+from sseproxy.core.patterns import matches
+from sseproxy.formats.interfaces import Destination
+from sseproxy.formats.reading import untranslatable
 
 MAX_STOPS = 4
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}

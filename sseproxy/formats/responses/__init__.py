@@ -1,10 +1,11 @@
 """OpenAI Responses."""
 
-from sseproxy.formats.base import Format
+from sseproxy.formats.interfaces import Format
+from sseproxy.formats.responses.classify import ResponsesClassifier
 from sseproxy.formats.responses.decode import ResponsesDecoder
 from sseproxy.formats.responses.encode import ResponsesWriter
 from sseproxy.formats.responses.parse import parse
 from sseproxy.formats.responses.render import render
-from sseproxy.formats.responses.wire import ResponsesWatcher, ResponsesWire
+from sseproxy.formats.responses.wire import ResponsesWire
 
-FORMAT = Format(ResponsesWire(), ResponsesWatcher, ResponsesWriter, ResponsesDecoder, parse, render)
+FORMAT = Format(ResponsesWire(), ResponsesClassifier, ResponsesWriter, ResponsesDecoder, parse, render)

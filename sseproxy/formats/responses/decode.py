@@ -3,12 +3,12 @@
 from collections import Counter
 from typing import Any
 
-from sseproxy.errors import bad_answer
-from sseproxy.formats.base import Decoder
-from sseproxy.formats.responses.wire import ENDINGS
-from sseproxy.jsontext import Json
-from sseproxy.model import Call, Part, Refusal, Text, Thinking
-from sseproxy.sequencer import Sequencer
+from sseproxy.core.errors import bad_answer
+from sseproxy.core.jsontext import Json
+from sseproxy.core.model import Call, Part, Refusal, Text, Thinking
+from sseproxy.formats.interfaces import Decoder
+from sseproxy.formats.responses.classify import ENDINGS
+from sseproxy.formats.sequencer import Sequencer
 
 _DELTAS: dict[str, type[Part]] = {
     "response.output_text.delta": Text,

@@ -2,25 +2,26 @@
 
 from msgspec.structs import replace
 
-from sseproxy.errors import ApiError
-from sseproxy.events import BlockStart, Delta, Event, Finish, Reply, Start
-from sseproxy.formats.base import Ask, Wire, Writer
+from sseproxy.core.errors import ApiError
+from sseproxy.core.events import BlockStart, Delta, Event, Finish, Reply, Start
+from sseproxy.core.jsontext import Json, present
+from sseproxy.core.model import Part
+from sseproxy.formats.interfaces import ClientRequest, Wire, Writer
 from sseproxy.formats.responses.items import Channel, channels, emptied, item_of, outcome
-from sseproxy.framing import Frame, sse
-from sseproxy.jsontext import Json, present
-from sseproxy.model import Part
+from sseproxy.framing import sse
+from sseproxy.framing.frame import Frame
 
 _ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, wire: Wire, ask: Ask) -> None:
-        super().__init__(wire, ask)
+    def __init__(self, wire: Wire, asked: ClientRequest) -> None:
+        super().__init__(wire, asked)
         self._response: Json = {
-            "id": f"resp_{ask.id}",
+            "id": f"resp_{asked.id}",
             "object": "response",
-            "created_at": ask.created,
-            "model": ask.model,
+            "created_at": asked.created,
+            "model": asked.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -94,7 +95,7 @@ class ResponsesWriter(Writer):
         return self._response | present(id=reply.start.id, model=reply.start.model) | outcome(reply.finish, output)
 
     def _item(self, part: Part, index: int) -> Json:
-        return item_of(part, f"{self.ask.id}_{index}")
+        return item_of(part, f"{self.asked.id}_{index}")
 
     def _open(self, channel: Channel) -> bytes:
         """Begin a channel with the text that it has so far."""

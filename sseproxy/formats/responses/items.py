@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from sseproxy.events import Finish
-from sseproxy.jsontext import Json, present
-from sseproxy.model import Call, Native, Part, Refusal, Thinking
-from sseproxy.signatures import seal
+from sseproxy.core.events import Finish
+from sseproxy.core.jsontext import Json, present
+from sseproxy.core.model import Call, Native, Part, Refusal, Thinking
+from sseproxy.core.signatures import seal
 
 # By the type of what holds the text: its field, the stem of its events, and the stem of its part's events.
 _STREAMED = {

@@ -6,6 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sseproxy.core.jsontext import Json, as_text
+from sseproxy.core.model import Call, Message, Part, Request, Result, Text, Tool, qualified
+from sseproxy.core.signatures import unseal
 from sseproxy.formats.openai.parse import Schema, custom_tool, json_output
 from sseproxy.formats.reading import (
     add_system,
@@ -17,9 +20,6 @@ from sseproxy.formats.reading import (
     typed,
     untranslatable,
 )
-from sseproxy.jsontext import Json, as_text
-from sseproxy.model import Call, Message, Part, Request, Result, Text, Tool, qualified
-from sseproxy.signatures import unseal
 
 _REFUSED = ("previous_response_id", "conversation", "prompt", "background")
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search", "mcp_")

@@ -1,11 +1,11 @@
 """The neutral request, for a Responses provider."""
 
-from sseproxy.formats.base import Destination
+from sseproxy.core.jsontext import Json, present
+from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, text_of
+from sseproxy.core.patterns import matches
+from sseproxy.formats.interfaces import Destination
 from sseproxy.formats.openai.render import effort, function, json_reminder, json_schema
 from sseproxy.formats.reading import untranslatable
-from sseproxy.jsontext import Json, present
-from sseproxy.model import Call, Media, Message, Part, Request, Result, Text, Thinking, text_of
-from sseproxy.patterns import matches
 
 MIN_OUTPUT_TOKENS = 16
 

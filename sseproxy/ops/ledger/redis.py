@@ -14,7 +14,15 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from sseproxy.ops.ledger import MINUTE, TIMEOUT, VERSION, LedgerError, RedisAddress, WrongLedger, check_version
+from sseproxy.ops.ledger.interface import (
+    MINUTE,
+    TIMEOUT,
+    VERSION,
+    LedgerError,
+    RedisAddress,
+    WrongLedger,
+    check_version,
+)
 from sseproxy.ops.ledger.rows import Row
 from sseproxy.ops.ledger.totals import LABELS, Cutoffs, Meter, Series, Totals, added, metered, tally
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
-from sseproxy.record import Attempt, Ending, Record, Tokens
+from sseproxy.core.record import Attempt, Ending, Record, Tokens
 
 TOKEN_KINDS = ("input", "output", "cached", "cache_write", "reasoning")
 MAX_NAME = 200

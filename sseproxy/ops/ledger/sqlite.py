@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from sseproxy.ops.ledger import MINUTE, TIMEOUT, VERSION, LedgerError, WrongLedger, check_version
+from sseproxy.ops.ledger.interface import MINUTE, TIMEOUT, VERSION, LedgerError, WrongLedger, check_version
 from sseproxy.ops.ledger.rows import Row
 from sseproxy.ops.ledger.totals import LABELS, Cutoffs, Meter, Series, Totals, metered, tally
 

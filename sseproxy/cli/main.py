@@ -1,0 +1,16 @@
+"""The command line. Each command imports what only it needs when it runs, so that `--help` stays quick."""
+
+import click
+
+from sseproxy.cli.demo.command import demo
+from sseproxy.cli.probe.command import check
+from sseproxy.cli.replay.command import replay
+from sseproxy.cli.serve import serve
+from sseproxy.cli.usage import usage
+from sseproxy.core.version import __version__
+
+
+@click.group(commands=[serve, demo, check, usage, replay])
+@click.version_option(__version__, prog_name="sseproxy")
+def main() -> None:
+    """An LLM gateway whose answers end the way the client expects, exactly once."""

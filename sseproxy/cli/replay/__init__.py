@@ -1,0 +1,1 @@
+"""`sseproxy replay`: a captured request, run through the gate again."""

@@ -1,0 +1,140 @@
+"""Loads and checks a configuration."""
+
+from __future__ import annotations
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from sseproxy.config.presets import with_preset
+from sseproxy.config.schema import ClientKey, Price, Provider, Server
+from sseproxy.config.tables import as_table, refuse_unknown, typed
+from sseproxy.core.errors import ConfigError
+from sseproxy.formats.registry import FORMATS
+
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+_BASE_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-\"$-~]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A checked configuration. Build one with `from_file` or `from_dict`."""
+
+    server: Server
+    providers: dict[str, Provider]
+    models: dict[str, tuple[str, ...]]
+    keys: dict[str, ClientKey]
+    prices: dict[str, Price]
+    folder: Path  # relative paths start here
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # by the name of their variable
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Config:
+        try:
+            return _with_secrets(_parse(read_toml(path), Path(path).absolute().parent))
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_dict(cls, tables: Mapping[str, Any]) -> Config:
+        """`tables` has the shape of the TOML file."""
+        return _with_secrets(_parse(tables, Path.cwd()))
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot be read ({error.strerror}); check the path") from None
+    except UnicodeDecodeError:
+        raise ConfigError("is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"is not valid TOML: {error}") from None
+
+
+def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
+    refuse_unknown(tables, ("server", "providers", "models", "keys", "prices"))
+
+    def entries(name: str) -> Iterator[tuple[str, Any]]:
+        yield from as_table(tables.get(name, {}), name).items()
+
+    providers = {name: _provider(name, table) for name, table in entries("providers")}
+    if not providers:
+        raise ConfigError("providers: none is defined; add a [providers.NAME] table with format and base_url")
+    return Config(
+        server=typed(tables.get("server", {}), Server, "server"),
+        providers=providers,
+        models={name: _targets(name, value, providers) for name, value in entries("models")},
+        keys={name: typed(table, ClientKey, f"keys.{name}") for name, table in entries("keys")},
+        prices={name: typed(table, Price, f'prices."{name}"') for name, table in entries("prices")},
+        folder=folder,
+    )
+
+
+def _provider(name: str, table: Any) -> Provider:
+    where = f"providers.{name}"
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ConfigError(f"{where}: name a provider with letters, digits, '.', '_' and '-' only")
+    provider = typed(with_preset(name, as_table(table, where)), Provider, where)
+    if provider.format not in FORMATS:
+        raise ConfigError(f"{where}.format: {provider.format!r} is unknown; use one of {', '.join(FORMATS)}")
+    if not _is_base_url(provider.base_url):
+        raise ConfigError(f"{where}.base_url: write http(s)://host[:port][/path], with no password or space")
+    for header in filter(None, (*provider.headers, *provider.headers_env, provider.key_header)):
+        if not (_HEADER_NAME.fullmatch(header) and _HEADER_VALUE.fullmatch(provider.headers.get(header, "-"))):
+            raise ConfigError(f"{where}.headers: {header!r} needs a name and a value in plain ASCII, on one line")
+    return provider
+
+
+def _is_base_url(url: str) -> bool:
+    try:
+        return bool(_BASE_URL.fullmatch(url)) and urlsplit(url).port != 0
+    except ValueError:
+        return False
+
+
+def _targets(name: str, value: Any, providers: Mapping[str, Provider]) -> tuple[str, ...]:
+    targets = [value] if isinstance(value, str) else value
+    if isinstance(value, Mapping):
+        raise ConfigError(f'models.{name}: put a name that holds a dot in quotes, as in "gpt-4.1" = [...]')
+    if not (isinstance(targets, list | tuple) and targets and all(isinstance(each, str) for each in targets)):
+        raise ConfigError(f'models.{name}: expected a list such as ["provider/model"]')
+    for target in targets:
+        provider, _, model = target.partition("/")
+        if provider not in providers or not model:
+            raise ConfigError(f"models.{name}: write {target!r} as provider/model, with one of {', '.join(providers)}")
+    return tuple(targets)
+
+
+def _with_secrets(config: Config) -> Config:
+    for where, variable in _variables(config):
+        value = os.environ.get(variable, "").strip()
+        if not value and (not _VARIABLE.fullmatch(variable) or (len(variable) > 19 and not variable.isupper())):
+            # Probably the key itself, so it is not repeated.
+            raise ConfigError(f"{where}: must name an environment variable that is set, not hold the key")
+        if not value:
+            raise ConfigError(f"{where}: {variable} is not set; export it before starting")
+        if not _HEADER_VALUE.fullmatch(value):
+            raise ConfigError(f"{where}: {variable} holds a line break or a non-ASCII character; copy it again")
+        config.secrets[variable] = value
+    holders: dict[str, str] = {}
+    for name, key in config.keys.items():
+        if (first := holders.setdefault(config.secrets[key.key_env], name)) != name:
+            raise ConfigError(f"keys.{name}.key_env: the same key as keys.{first}; give each its own")
+    return config
+
+
+def _variables(config: Config) -> Iterator[tuple[str, str]]:
+    for name, provider in config.providers.items():
+        yield from ((f"providers.{name}.api_key_env", each) for each in provider.key_names)
+        yield from ((f"providers.{name}.headers_env", each) for each in provider.headers_env.values())
+    yield from ((f"keys.{name}.key_env", key.key_env) for name, key in config.keys.items())
+    if config.server.ledger_password_env:
+        yield "server.ledger_password_env", config.server.ledger_password_env

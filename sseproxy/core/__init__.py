@@ -1,0 +1,1 @@
+"""What every other part shares: the neutral request and reply, the record, errors and JSON."""

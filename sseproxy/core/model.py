@@ -1,0 +1,170 @@
+"""The neutral model: what a request and a reply hold, whichever format spelled them."""
+
+from collections.abc import Iterator
+from itertools import filterfalse
+from typing import Literal
+
+from msgspec import Struct
+
+from sseproxy.core.jsontext import Json
+
+EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 24576}  # reasoning tokens
+JSON_ONLY = "Answer with one valid JSON object and nothing else."
+
+
+class Part(Struct, kw_only=True):
+    """One block of a message."""
+
+    text: str = ""
+    extra: Json | None = None  # what only the provider's format knows; it returns to that format alone
+
+
+class Text(Part, kw_only=True):
+    pass
+
+
+class Refusal(Part, kw_only=True):
+    pass
+
+
+class Native(Part, kw_only=True):
+    """A block that only its own format knows, whole in `extra`."""
+
+    kind: str
+
+
+class Thinking(Part, kw_only=True):
+    signature: str | None = None
+    id: str | None = None
+    redacted: bool = False
+    issuer: str | None = None  # who can verify the signature; None if it did not come through translation
+
+
+class Call(Part, kw_only=True):
+    """A tool call. Its `text` is the arguments as the model wrote them."""
+
+    id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    custom: bool = False  # the tool takes free text, not JSON
+    input: Json | None = None  # the arguments, if they are known to be a JSON object
+
+
+class Media(Part, kw_only=True):
+    mime: str
+    data: str | None = None  # standard base64
+    url: str | None = None
+    name: str | None = None
+    detail: str | None = None  # how closely to look at an image
+    field: str = ""  # where the client put it
+
+    @property
+    def is_image(self) -> bool:
+        return self.mime.startswith("image/")
+
+    @property
+    def is_pdf(self) -> bool:
+        return self.mime == "application/pdf"
+
+    @property
+    def link(self) -> str:
+        return self.url or f"data:{self.mime};base64,{self.data}"
+
+
+class Result(Part, kw_only=True):
+    id: str | None
+    parts: list[Part]
+    name: str = ""
+    is_error: bool = False
+
+    def flagged(self, text: str) -> str:
+        """For formats that have no field to say that the tool failed."""
+        return f"Error: {text}" if self.is_error and "error" not in text[:40].lower() else text
+
+
+class Message(Struct):
+    role: Literal["user", "assistant"]
+    parts: list[Part]
+
+    def is_plain(self) -> bool:
+        """Whether it is one text. Many turns of a long history are, and those need no further look."""
+        return len(self.parts) == 1 and type(self.parts[0]) is Text
+
+
+class Tool(Struct, kw_only=True):
+    name: str
+    description: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+    namespace: str | None = None
+    custom: bool = False
+
+
+class JsonOutput(Struct, kw_only=True):
+    schema: Json | None = None  # None asks for any JSON object
+    name: str = "output"
+    strict: bool = False
+
+
+class Request(Struct, kw_only=True):
+    system: list[str] = []
+    messages: list[Message] = []
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | None = None
+    tool_choice_field: str = "tool_choice"  # the client's name for it
+    allowed_tools: list[str] = []  # with "required", one name forces that tool
+    parallel_calls: bool | None = None
+    max_tokens: int | None = None
+    sampling: dict[str, float] = {}  # temperature, top_p, top_k, seed, presence_penalty, frequency_penalty
+    stop: list[str] = []
+    stop_field: str = "stop"  # the client's name for it
+    effort: str | None = None
+    budget: int | None = None  # reasoning tokens; -1 leaves the amount to the model
+    json_output: JsonOutput | None = None
+    dropped: list[str] = []
+
+    @property
+    def forced_tool(self) -> str | None:
+        return self.allowed_tools[0] if self.tool_choice == "required" and len(self.allowed_tools) == 1 else None
+
+    def all_parts(self) -> Iterator[Part]:
+        for message in self.messages:
+            for part in message.parts:
+                yield from part.parts if isinstance(part, Result) else (part,)
+
+    def as_effort(self) -> str | None:
+        if self.effort or not self.budget or self.budget < 0:
+            return self.effort
+        return next((name for name in ("low", "medium") if self.budget < 2 * EFFORT_BUDGETS[name]), "high")
+
+    def as_budget(self) -> int | None:
+        if self.effort and (self.budget is None or self.budget < 0):
+            return 0 if self.effort == "none" else EFFORT_BUDGETS.get(self.effort, EFFORT_BUDGETS["high"])
+        return self.budget
+
+    def take_sampling(self, *names: str) -> Json:
+        """The knobs that a target has. The others are noted as dropped."""
+        self.dropped += [name for name in self.sampling if name not in names]
+        return {name: value for name, value in self.sampling.items() if name in names}
+
+    def drop_unsigned_thoughts(self) -> None:
+        """For a target that takes back only the reasoning that it can verify."""
+        for message in filterfalse(Message.is_plain, self.messages):
+            kept = [part for part in message.parts if not isinstance(part, Thinking) or part.signature]
+            if len(kept) < len(message.parts):
+                message.parts = kept
+                self.dropped.append("unsigned reasoning")
+
+    def drop_strict_and_detail(self) -> None:
+        if any(tool.strict for tool in self.tools):
+            self.dropped.append("tools.strict")
+        if any(isinstance(part, Media) and part.detail for part in self.all_parts()):
+            self.dropped.append("image detail")
+
+
+def text_of(parts: list[Part], separator: str = "\n\n") -> str:
+    return separator.join(part.text for part in parts if isinstance(part, Text | Refusal))
+
+
+def qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name

@@ -1,0 +1,34 @@
+"""How one provider differs from others that speak the same format. Presets and [providers] fill these in."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from sseproxy.core.patterns import matches
+
+Count = Annotated[int, Meta(gt=0)]
+
+_NEWEST_CLAUDE = ("*claude-opus-4-[7-9]*", "*claude-opus-[5-9]*", "*claude-sonnet-[5-9]*", "*claude-haiku-[5-9]*")
+
+
+class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    max_output_tokens: Count | dict[str, Count] | None = None  # one cap, or one per model pattern
+    default_output_tokens: Count = 8192  # for formats that require a limit
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    extra_body: dict[str, Any] = {}
+    drop_fields: tuple[str, ...] = ()
+    cache_marks: bool = False
+    short_call_ids: bool = False  # exactly nine letters or digits
+    named_call_id_models: tuple[str, ...] = ("*[Kk]imi*",)  # they need `functions.NAME:N` back, however long
+    reasoning_content: Literal["given", "always", "never"] = "given"
+    adaptive_thinking_models: tuple[str, ...] = ("*claude-opus-4-6*", "*claude-sonnet-4-6*", *_NEWEST_CLAUDE)
+    no_sampling_models: tuple[str, ...] = ("o[1-9]*", "gpt-[5-9]*", *_NEWEST_CLAUDE)
+    no_reasoning_models: tuple[str, ...] = ("gpt-[34]*", "*gemini-1.*", "*gemini-2.0*", "*claude-3-[5hos]*")
+    project: str | None = None  # Google Cloud
+    location: str = "global"
+
+    def output_cap(self, model: str) -> int | None:
+        caps = self.max_output_tokens
+        if isinstance(caps, dict):
+            return next((cap for pattern, cap in caps.items() if matches(model, [pattern])), None)
+        return caps

@@ -1,0 +1,59 @@
+"""What is known about a request once it is over. The log, ledger, metrics and `on_complete` all read this."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Ending = Literal["clean", "repaired", "failed", "abandoned"]
+
+
+class Tokens(Struct, kw_only=True):
+    """Token counts as the provider reported them, converted to one convention."""
+
+    input: int = 0  # includes `cached` and `cache_write`
+    output: int = 0  # includes `reasoning`
+    cached: int = 0
+    cache_write: int = 0
+    reasoning: int = 0
+
+
+class Attempt(Struct, kw_only=True):
+    """One call to a provider."""
+
+    provider: str
+    model: str
+    key: str | None = None  # the name of the key's variable, never its value
+    status: int | None = None  # the HTTP status, or the one that the failure stands for
+    ending: Ending = "abandoned"
+    error: str | None = None
+    seconds: float = 0
+    tokens: Tokens | None = None
+
+    @property
+    def target(self) -> str:
+        return f"{self.provider}/{self.model}"
+
+
+class Record(Struct, kw_only=True):
+    """One request, however it ended. It holds no prompt, answer or secret."""
+
+    id: str
+    started_at: float  # Unix time
+    client_format: str
+    upstream_format: str | None = None
+    operation: str = "generate"  # or "count" or "embed"
+    stream: bool = False
+    key: str | None = None  # the name under [keys]
+    model: str | None = None  # as the client asked for it
+    target: str | None = None  # "provider/model" of the last attempt
+    local: bool = False  # answered by the gateway itself
+    attempts: list[Attempt] = []
+    status: int = 499  # as sent to the client; 499 if it left before any was
+    ending: Ending = "abandoned"
+    error: str | None = None
+    repairs: list[str] = []
+    dropped: list[str] = []  # hints that the other side's format could not carry
+    tokens: Tokens | None = None  # None if the provider reported none
+    tokens_partial: bool = False  # the answer broke off, so the provider may bill more
+    first_output_seconds: float | None = None
+    seconds: float = 0

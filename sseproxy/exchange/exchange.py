@@ -1,0 +1,191 @@
+"""One request, from its arrival to its record."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from math import ceil
+from urllib.parse import quote
+
+from msgspec.structs import replace
+
+from sseproxy.config.schema import Server
+from sseproxy.core.errors import ApiError, GatewayError
+from sseproxy.core.record import Ending, Record
+from sseproxy.exchange import headers
+from sseproxy.exchange.caller import Caller, ClientLeft
+from sseproxy.exchange.observer import Observer
+from sseproxy.exchange.outcome import MAX_RECORDED_TEXT, Outcome
+from sseproxy.exchange.pump import Patience, Pump
+from sseproxy.formats.interfaces import ClientRequest, Format
+from sseproxy.gate.gate import Gate
+from sseproxy.gate.plan import ReplyPlan
+from sseproxy.gate.stream import ClientStream
+from sseproxy.routing.router import Target
+from sseproxy.upstream.reader import ResponseReader
+
+CLIENT_LEFT = 499
+
+log = logging.getLogger("sseproxy")
+
+
+class Exchange:
+    """`status` and `headers` are settled by the time that `writes` yields its first bytes."""
+
+    def __init__(
+        self,
+        client: Format,
+        server: Server,
+        caller: Caller,
+        observers: Sequence[Observer],
+        secrets_now: Callable[[], tuple[str, ...]] = tuple,
+    ) -> None:
+        self.client, self.server, self.caller, self.observers = client, server, caller, list(observers)
+        self.id, self.started_at = secrets.token_hex(12), time.time()
+        self.key: str | None = None  # the caller's name
+        self.local = False  # the gateway answered by itself
+        self.status: int | None = None
+        self.headers = {"x-sseproxy-request-id": self.id}
+        self.accept(ClientRequest())
+        self._secrets = secrets_now
+        self._began = self._silent_since = time.monotonic()
+        self._first_output_seconds: float | None = None
+        self._pumps: list[Pump] = []
+        self._error: ApiError | None = None
+        self._delivered = self._finished = False
+
+    @property
+    def streaming(self) -> bool:
+        return self.status == 200 and self.asked.stream
+
+    def accept(self, asked: ClientRequest) -> None:
+        """The request as it was read, or as a stage has rewritten it."""
+        self.asked = replace(asked, id=self.id, created=int(self.started_at))
+        self.stream = ClientStream(self.client, self.asked)
+
+    def writes(self, answer: Iterator[bytes]) -> Iterator[bytes]:
+        """Everything that the client gets. A failure that `answer` raises becomes an HTTP error or an error ending."""
+        for data in self._ended(answer):
+            for observer in self.observers:
+                observer.client_told(data)
+            yield data
+        self._delivered = True
+
+    def attempt(
+        self,
+        reader: ResponseReader,
+        plan: ReplyPlan,
+        *,
+        target: Target | None = None,
+        dropped: Sequence[str] = (),
+        patience: Patience | None = None,
+        final: bool = True,
+    ) -> Generator[bytes, None, Outcome]:
+        """Run one reply through a gate. `final` says that no other could take its place."""
+        pump = Pump(reader, Gate(plan, self.stream), self.caller, self.observers, target, dropped)
+        self._pumps.append(pump)
+        writes = pump.run(patience or Patience.of(self.server), self._silent_since, final)
+        for written in writes:
+            if self.status is None:
+                self._settle(200, target_is_known=final or self.stream.begun)
+            if self.stream.has_output:
+                self._first_output_seconds = time.monotonic() - self._began
+                self.asked.fields.clear()  # no other target will need them, and the stream may be long
+                yield written
+                break
+            yield written
+        yield from writes
+        self._silent_since = pump.wrote_at
+        if error := pump.gate.error:
+            error.scrub(self._secrets())
+            pump.close()
+        return pump.outcome()
+
+    def answer_locally(self, body: bytes) -> bytes:
+        self.local = True
+        self.stream.new_attempt()
+        self.stream.end(body)
+        self._settle(200, target_is_known=False)
+        return self.stream.take()
+
+    def finish(self) -> None:
+        """The one clean-up path. Only the first call counts."""
+        if self._finished:
+            return
+        self._finished, seconds = True, time.monotonic() - self._began
+        try:
+            for observer in self.observers:
+                observer.settled()
+            for pump in self._pumps:
+                pump.close()
+        finally:
+            record = self._record([pump.outcome() for pump in self._pumps], seconds)
+            observers, self.observers = self.observers, []  # they may refer back to this exchange
+            for observer in observers:
+                observer.finished(record)
+
+    def _ended(self, answer: Iterator[bytes]) -> Iterator[bytes]:
+        try:
+            yield from answer
+            return
+        except ClientLeft:
+            return
+        except ApiError as error:
+            self._error = error.with_traceback(None)  # whose frames would keep the request until a collection
+        except Exception:
+            log.exception("request %s failed inside the gateway", self.id)
+            self._error = GatewayError(500, "The gateway failed. Its log has the cause.")
+        if self.status is not None:
+            yield from self.stream.fail(self._error)
+            return
+        self._settle(self._error.status, target_is_known=True)
+        if self._error.retry_after is not None:
+            self.headers.setdefault("retry-after", str(ceil(self._error.retry_after)))
+        yield self.client.wire.error_json(self._error)
+
+    def _settle(self, status: int, target_is_known: bool) -> None:
+        self.status = status
+        is_events = self.streaming and not self.asked.array
+        self.headers["content-type"] = "text/event-stream; charset=utf-8" if is_events else "application/json"
+        if self.streaming:
+            self.headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        if target_is_known and self._pumps:
+            pump = self._pumps[-1]
+            self.headers |= headers.to_client(pump.reader.headers, self._secrets)
+            if pump.target:
+                self.headers["x-sseproxy-target"] = quote(f"{pump.target.name}/{pump.target.model}", safe="/:@+=[]")
+
+    def _record(self, outcomes: list[Outcome], seconds: float) -> Record:
+        attempts = [each.as_attempt(each.target) for each in outcomes if each.target]
+        last = outcomes[-1] if outcomes else None
+        repairs = last.repairs if last and (last.whole or not self.local) else []
+        return Record(
+            id=self.id,
+            started_at=self.started_at,
+            client_format=self.client.wire.name,
+            upstream_format=last.upstream_format if last else None,
+            operation=self.asked.operation,
+            stream=self.asked.stream,
+            key=self.key,
+            model=self.asked.model[:MAX_RECORDED_TEXT] or None,
+            target=attempts[-1].target if attempts else None,
+            local=self.local,
+            attempts=attempts,
+            status=self.status or CLIENT_LEFT,
+            ending=self._ending(repairs),
+            error=self._error.message[:MAX_RECORDED_TEXT] if self._error else None,
+            repairs=repairs,
+            dropped=[each[:100] for each in last.dropped[:100]] if last else [],
+            tokens=last.tokens if last else None,
+            tokens_partial=bool(last and last.tokens_partial),
+            first_output_seconds=self._first_output_seconds,
+            seconds=seconds,
+        )
+
+    def _ending(self, repairs: list[str]) -> Ending:
+        if self._error:
+            return "failed"
+        # Only with the socket in sight does an unfinished iteration show that the last write failed.
+        if self.stream.ending is None or (self.caller.has_left and not self._delivered):
+            return "abandoned"
+        return "repaired" if repairs else "clean"

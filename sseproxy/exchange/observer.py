@@ -1,0 +1,38 @@
+"""The seam for whatever follows a request without changing it: ledger, metrics, log, captures."""
+
+from collections.abc import Callable
+
+from sseproxy.core.record import Record
+from sseproxy.exchange.outbound import Outbound
+from sseproxy.framing.frame import Piece
+from sseproxy.upstream.reader import ResponseReader
+
+
+class Observer:
+    """Its methods are called on the request's thread, in this order."""
+
+    def client_asked(self, body: bytes) -> None:
+        pass
+
+    def provider_asked(self, call: Outbound, reader: ResponseReader) -> None:
+        pass
+
+    def provider_said(self, piece: Piece) -> None:
+        pass
+
+    def client_told(self, data: bytes) -> None:
+        pass
+
+    def settled(self) -> None:
+        """The client has all that it will get. The provider's last bytes may still be awaited."""
+
+    def finished(self, record: Record) -> None:
+        """Called exactly once."""
+
+
+class OnRecord(Observer):
+    def __init__(self, take: Callable[[Record], None]) -> None:
+        self._take = take
+
+    def finished(self, record: Record) -> None:
+        self._take(record)

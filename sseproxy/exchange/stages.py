@@ -1,0 +1,17 @@
+"""The seam for what happens to a request before routing."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from sseproxy.exchange.attempts import from_targets
+from sseproxy.exchange.backends import Backends
+from sseproxy.exchange.exchange import Exchange
+
+# A stage may refuse the request by raising, rewrite it with `Exchange.accept`, or return the whole answer.
+Stage = Callable[[Exchange], Iterator[bytes] | None]
+
+
+def answer(exchange: Exchange, stages: Sequence[Stage], backends: Backends) -> Iterator[bytes]:
+    for stage in stages:
+        if (answered := stage(exchange)) is not None:
+            return answered
+    return from_targets(exchange, backends)

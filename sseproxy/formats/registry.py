@@ -1,0 +1,24 @@
+"""The registry of wire formats."""
+
+import re
+from collections.abc import Callable
+
+from sseproxy.formats import anthropic, gemini, openai, responses
+from sseproxy.formats.interfaces import Format
+
+FORMATS: dict[str, Format] = {
+    each.wire.name: each for each in (openai.FORMAT, responses.FORMAT, anthropic.FORMAT, *gemini.FORMATS)
+}
+
+
+def routed(path: str) -> tuple[Format, re.Match[str]] | None:
+    return next(((each, route) for each in FORMATS.values() if (route := each.wire.route.fullmatch(path))), None)
+
+
+def guessed(path: str, header: Callable[[str], str | None]) -> Format:
+    """Whose client this is, for a path that is no format's own route."""
+    for each in FORMATS.values():
+        mark, paths = each.wire.client_mark, each.wire.own_paths
+        if (mark and header(mark)) or (paths and paths.search(path)):
+            return each
+    return openai.FORMAT

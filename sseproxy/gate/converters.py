@@ -1,0 +1,132 @@
+"""The ways in which a provider's frames become the client's bytes. The gate says when; a converter knows how."""
+
+from abc import ABC, abstractmethod
+
+from msgspec.structs import replace
+
+from sseproxy.core.errors import ApiError, bad_answer
+from sseproxy.core.events import BlockEnd, BlockStart, Delta, Event, Finish, Reply, Start
+from sseproxy.core.jsontext import Json, dumps
+from sseproxy.core.model import Part, Thinking
+from sseproxy.formats.failures import read_failure
+from sseproxy.formats.interfaces import Classifier, Writer
+from sseproxy.formats.sequencer import Sequencer
+from sseproxy.framing import sse
+from sseproxy.framing.frame import Frame, Shape
+from sseproxy.gate.plan import ReplyPlan
+
+# What a frame of an unexpected shape raises in the code that reads it. From code that writes, these are our own bugs.
+MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+
+
+def unreadable(plan: ReplyPlan, frame: Frame | None) -> ApiError:
+    if frame and frame.raw.lstrip().startswith(b"<"):
+        return read_failure(plan.upstream.wire, frame.raw)
+    return bad_answer(f"sent {frame.shape.value if frame else 'an answer'} that is cut short or not in its format")
+
+
+class Converter(ABC):
+    def __init__(self, plan: ReplyPlan, classifier: Classifier, writer: Writer) -> None:
+        self.plan, self.classifier, self.writer = plan, classifier, writer
+        self.dropped: list[str] = []
+        self.stopped = False  # an editor has all that the client is to get
+
+    def convert(self, frame: Frame, data: Json | None) -> bytes:
+        return b""
+
+    @abstractmethod
+    def end(self, frame: Frame | None, data: Json | None) -> bytes:
+        """The success ending, given the frame that brought it about, if any."""
+
+
+class StreamForwarder(Converter):
+    """A stream for a stream of the same family."""
+
+    def convert(self, frame: Frame, data: Json | None) -> bytes:
+        return self.writer.forward(frame, data)
+
+    def end(self, frame: Frame | None, data: Json | None) -> bytes:
+        finish = self.classifier.missing_finish()
+        return (sse.write(finish) if finish else b"") + self.writer.terminator(frame)
+
+
+class BodyForwarder(Converter):
+    """A JSON body for a JSON client of the same family."""
+
+    def end(self, frame: Frame | None, data: Json | None) -> bytes:
+        if not (frame and data and frame.shape is Shape.BODY):
+            raise bad_answer("did not answer with a JSON body")
+        return self.writer.forward_body(frame, data)
+
+
+class Rebuilder(Converter):
+    """Through neutral events: to translate, to fold a stream into a body, or to unfold a body."""
+
+    def __init__(self, plan: ReplyPlan, classifier: Classifier, writer: Writer) -> None:
+        super().__init__(plan, classifier, writer)
+        self._same_family = plan.same_family
+        self._sequencer = Sequencer(
+            f"call_{plan.asked.id}_", same_format=self._same_family, object_arguments=plan.client.wire.object_arguments
+        )
+        self.dropped = self._sequencer.dropped
+        self._decoder = plan.upstream.decoder(self._sequencer)
+        self._editors = [make() for make in plan.editors]
+        self._size = 0
+        self._start = Start()
+        self._parts: list[Part] = []
+
+    def convert(self, frame: Frame, data: Json | None) -> bytes:
+        if data is None:
+            return b""
+        self._size += len(frame.raw)
+        if self._size > self.plan.max_folded_bytes:
+            raise bad_answer(f"sent more than max_folded_bytes ({self.plan.max_folded_bytes}) to rebuild")
+        try:
+            if frame.shape is Shape.BODY:
+                self._decoder.body(data)
+            else:
+                self._decoder.frame(data)
+        except MISSHAPEN:
+            raise unreadable(self.plan, frame) from None
+        return self._written(self._edited(flush=False))
+
+    def end(self, frame: Frame | None, data: Json | None) -> bytes:
+        last = self.convert(frame, data) if frame else b""
+        try:
+            finish = Finish() if self.stopped else self._decoder.end()
+        except MISSHAPEN:
+            raise unreadable(self.plan, frame) from None
+        events, finish = self._edited(flush=True), replace(finish, tokens=self.classifier.tokens)
+        for editor in self._editors:
+            finish = editor.finish(finish)
+        last += self._written(events)
+        if self.plan.asked.stream:
+            return last + self.writer.finish(finish)
+        return dumps(self.writer.body(Reply(self._start, self._parts, finish)))
+
+    def _edited(self, flush: bool) -> list[Event]:
+        events = [event if type(event) is Delta else self._attributed(event) for event in self._sequencer.take()]
+        for editor in self._editors:
+            events = [edited for event in events for edited in editor.edit(event)]
+            if flush:
+                events += editor.flush()
+            self.stopped = self.stopped or editor.stopped
+        return events
+
+    def _attributed(self, event: Event) -> Event:
+        """Another family's id means nothing to the client, and its reasoning must say who signed it."""
+        if isinstance(event, Start):
+            return replace(event, id=event.id if self._same_family else None, tokens=self.classifier.tokens)
+        if isinstance(event, BlockStart | BlockEnd) and isinstance(event.part, Thinking) and not self._same_family:
+            return type(event)(replace(event.part, issuer=self.plan.issuer))
+        return event
+
+    def _written(self, events: list[Event]) -> bytes:
+        if self.plan.asked.stream:
+            return b"".join(map(self.writer.event, events))
+        for event in events:
+            if isinstance(event, Start):
+                self._start = event
+            elif isinstance(event, BlockEnd):
+                self._parts.append(event.part)
+        return b""

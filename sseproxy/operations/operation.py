@@ -1,0 +1,61 @@
+"""What every operation provides. As it stands, it passes a JSON body through in both directions."""
+
+from typing import ClassVar
+
+from sseproxy.config.schema import Provider
+from sseproxy.core.errors import ApiError, CallerError
+from sseproxy.core.jsontext import Json
+from sseproxy.formats.interfaces import Classifier, ClientRequest, Destination, Format, Signal
+from sseproxy.framing.frame import Shape
+from sseproxy.gate.converters import BodyForwarder, Converter
+from sseproxy.gate.plan import ReplyPlan
+from sseproxy.providers.endpoints.endpoint import Endpoint
+from sseproxy.providers.endpoints.registry import endpoint_for
+from sseproxy.translate.bodies import Translation
+
+
+class Operation:
+    name: ClassVar[str]
+
+    def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
+        return endpoint_for(provider, model)
+
+    def streams(self, asked: ClientRequest, provider: Provider) -> bool:
+        """Whether the provider is asked for a stream."""
+        return asked.stream
+
+    def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
+        """What the provider gets. Raises if its format cannot express the request."""
+        return Translation(dict(asked.fields))
+
+    def unsupported(self, upstream: Format) -> CallerError:
+        return CallerError(400, f"This provider speaks {upstream.wire.name}, which has no {self.name} route.")
+
+    def classifier(self, plan: ReplyPlan) -> Classifier:
+        return _AnyBody(plan.upstream.classifier(1))
+
+    def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
+        return BodyForwarder
+
+    def stand_in(self, asked: ClientRequest, client: Format, failure: ApiError, status: int | None) -> Json | None:
+        """The gateway's own estimate, if the failure shows that the provider lacks the operation.
+
+        `status` is the provider's, or None if it was not reached or has no such route.
+        """
+        return None
+
+
+class _AnyBody(Classifier):
+    """Any object that is no error is the answer. The format's own classifier still finds errors and usage."""
+
+    def __init__(self, usual: Classifier) -> None:
+        super().__init__(1)
+        self._usual = usual
+
+    def frame(self, data: Json) -> Signal:
+        return self._usual.frame(data)
+
+    def body(self, data: Json) -> Signal:
+        signal = self._usual.body(data)
+        self.tokens = self._usual.tokens
+        return Signal.LAST if data and signal is Signal.END else signal

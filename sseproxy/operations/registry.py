@@ -1,0 +1,8 @@
+"""The operations, by the name that a request and its record carry."""
+
+from sseproxy.operations.count import Count
+from sseproxy.operations.embed import Embed
+from sseproxy.operations.generate import Generate
+from sseproxy.operations.operation import Operation
+
+OPERATIONS: dict[str, Operation] = {each.name: each for each in (Generate(), Count(), Embed())}

@@ -1,0 +1,97 @@
+"""What a gateway calls: before a request, after it, and when an operator looks."""
+
+import logging
+import os
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+from sseproxy.config import Config
+from sseproxy.core.errors import ConfigError
+from sseproxy.core.record import Record
+from sseproxy.ops.ledger.interface import LedgerError, WrongLedger, ledger_at, locate
+from sseproxy.routing.cooldowns import Cooldowns
+from sseproxy.server.folder import shared_folder
+
+if TYPE_CHECKING:
+    from sseproxy.ops.recorder import Recorder
+
+log = logging.getLogger("sseproxy")
+
+
+class Accounting:
+    """Nothing is imported, started or opened until it is needed, and a forked process starts its own."""
+
+    def __init__(self, config: Config, cooldowns: Cooldowns, *, standalone: bool) -> None:
+        self._config = config
+        self._cooldowns = cooldowns
+        self._standalone = standalone
+        self._location = locate(config.server, config.folder, config.secrets, standalone=standalone)
+        self._recorders: dict[int, Recorder] = {}  # by process id
+        self._starting = threading.Lock()
+
+    def check(self) -> None:
+        """Refuse a ledger that can never be used. One that is only locked or unreachable may come back."""
+        ledger = ledger_at(self._location)
+        try:
+            ledger.append([])
+        except WrongLedger as error:
+            raise ConfigError(f"server.ledger: {error}") from None
+        except LedgerError:
+            pass  # each worker reports it
+        finally:
+            ledger.close()
+
+    def start(self) -> None:
+        self._recorder()
+
+    def admit(self, key: str) -> None:
+        """Raises a 429 if the named key has reached one of its limits."""
+        if limits := self._config.keys.get(key):
+            self._recorder().admit(key, limits)
+
+    def add_streams(self, change: int) -> None:
+        self._recorder().metrics.add_streams(change)
+
+    def record(self, record: Record) -> None:
+        try:
+            self._recorder().add(record)
+        except Exception:
+            log.exception("Request %s could not be recorded", record.id)
+
+    def page(self, base_url: str) -> str:
+        from sseproxy.ops import page
+
+        recorder = self._recorder()
+        recorder.flush()
+        streams = recorder.metrics.open_streams()
+        return page.render(self._config, recorder.journal, self._cooldowns.cooling(), streams, base_url)
+
+    def metrics(self) -> tuple[bytes, str]:
+        recorder = self._recorder()
+        recorder.settle()
+        return recorder.metrics.exposition()
+
+    def reload(self, config: Config) -> None:
+        if config.server.ledger != self._config.server.ledger:
+            log.warning("server.ledger has changed; that takes effect at the next start")
+        self._config = config
+        if recorder := self._recorders.get(os.getpid()):
+            recorder.configure(config)
+
+    def close(self) -> None:
+        if recorder := self._recorders.get(os.getpid()):
+            recorder.close()
+
+    def _recorder(self) -> "Recorder":
+        return self._recorders.get(os.getpid()) or self._start(os.getpid())
+
+    def _start(self, pid: int) -> "Recorder":
+        from sseproxy.ops.recorder import Recorder
+
+        with self._starting:
+            if pid not in self._recorders:
+                folder = shared_folder() if self._standalone else None
+                self._recorders[pid] = Recorder(self._config, self._location, self._cooldowns, folder)
+                weakref.finalize(self, self._recorders[pid].close)  # also runs at exit
+        return self._recorders[pid]

@@ -1,0 +1,99 @@
+"""The ledger's interface, and the choice between a SQLite file, Redis and memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from sseproxy.config.schema import DEFAULT_LEDGER, Server
+from sseproxy.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from sseproxy.ops.ledger.rows import Row
+    from sseproxy.ops.ledger.totals import Cutoffs, Meter, Series, Totals
+
+VERSION = 1  # of the stored format
+TIMEOUT = 2.0  # seconds to wait for a locked file or a silent server
+MINUTE = 60.0
+
+_REDIS_URL = re.compile(r"rediss?://([\w.-]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?", re.ASCII)
+
+
+class LedgerError(Exception):
+    """The ledger cannot be used at the moment. The message says where it is and why."""
+
+
+class WrongLedger(LedgerError):
+    """Waiting will not help: it is missing, something else, or of a newer format."""
+
+
+class Ledger(Protocol):
+    """For one thread at a time. Each method connects if it has to, and raises only `LedgerError`."""
+
+    def append(self, rows: Sequence[Row]) -> None:
+        """Store the rows with their totals, all or none. After a failure, pass the same rows again."""
+
+    def admit(self, key: str, per_minute: int) -> float:
+        """Count a request and return 0, or return the seconds until the last minute has room for it."""
+
+    def spent(self, meter: Meter) -> float: ...
+
+    def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
+        """Sums over the periods from `since` to `until` inclusive, grouped by some of `totals.LABELS`."""
+
+    def recent(self, count: int) -> list[Row]: ...
+
+    def swap_cooldowns(self, ours: Mapping[str, float]) -> dict[str, float]:
+        """Share these due times, and return all that other machines can see."""
+
+    def prune(self, cutoffs: Cutoffs) -> bool:
+        """Remove what is older. False if there is more to remove."""
+
+    def close(self) -> None: ...
+
+
+class RedisAddress(NamedTuple):
+    url: str
+    password: str | None
+
+    def __repr__(self) -> str:
+        return self.url
+
+
+Location = Path | RedisAddress | None  # None is this process's memory
+
+
+def locate(server: Server, folder: Path, secrets: Mapping[str, str], *, standalone: bool) -> Location:
+    setting = standalone if server.ledger is None else server.ledger
+    if isinstance(setting, bool):
+        return folder / DEFAULT_LEDGER if setting else None
+    if not setting or "\0" in setting:
+        raise ConfigError("server.ledger: write a file's path, a redis:// address or false")
+    if "://" not in setting:
+        return folder / Path(setting).expanduser()
+    if not _REDIS_URL.fullmatch(setting):  # not repeated, since it may hold a password
+        raise ConfigError(
+            "server.ledger: write redis[s]://[user@]host[:port][/db], and name the password's variable"
+            " in ledger_password_env"
+        )
+    if not find_spec("redis"):
+        raise ConfigError("server.ledger: Redis needs a further package; run pip install 'sseproxy[redis]'")
+    return RedisAddress(setting, secrets.get(server.ledger_password_env or ""))
+
+
+def ledger_at(location: Location, *, create: bool = True) -> Ledger:
+    if isinstance(location, RedisAddress):
+        from sseproxy.ops.ledger.redis import RedisLedger
+
+        return RedisLedger(location)
+    from sseproxy.ops.ledger.sqlite import SqliteLedger
+
+    return SqliteLedger(location, create=create)
+
+
+def check_version(location: Location, found: int) -> None:
+    if found > VERSION:
+        raise WrongLedger(f"{location} has format {found}, and this release reads {VERSION}; upgrade sseproxy")

@@ -1,0 +1,1 @@
+"""How a provider is reached: endpoints, credentials and presets."""

@@ -1,0 +1,1 @@
+"""Where and how a provider takes a request for one of its models."""

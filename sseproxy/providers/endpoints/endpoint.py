@@ -1,0 +1,59 @@
+"""The usual endpoint: a fixed path for each operation, with the model and the stream decision in the body."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from sseproxy.config.schema import Provider
+from sseproxy.core.jsontext import Json, without
+from sseproxy.formats.interfaces import ClientRequest, Format, plain
+from sseproxy.framing.deframer import AnyDeframer
+from sseproxy.framing.frame import Deframer
+
+
+class Endpoint:
+    key_header: ClassVar[str] = "authorization"
+    default_headers: ClassVar[Mapping[str, str]] = {}
+    paths: ClassVar[Mapping[str, str]] = {}  # by operation
+    deframer: ClassVar[type[Deframer]] = AnyDeframer
+
+    def __init__(self, format: Format, provider: Provider, model: str) -> None:
+        self.format, self.provider, self.model = format, provider, model
+
+    def url(self, asked: ClientRequest, stream: bool) -> str | None:
+        """None if the provider does not have the operation."""
+        if (path := self.path(asked, stream)) is None:
+            return None
+        base, mark, query = self.provider.base_url.partition("?")
+        return base.rstrip("/") + path + ("&" if mark and "?" in path else mark) + query
+
+    def path(self, asked: ClientRequest, stream: bool) -> str | None:
+        return self.paths.get(asked.operation)
+
+    def body(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
+        dropped = self.provider.drop_fields  # from the body, and from what the envelope adds or wraps around it
+        return without(self.envelope(without(body, *dropped), asked, stream), *dropped)
+
+    def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
+        return body | ({"model": self.model, "stream": True} if stream else {"model": self.model})
+
+
+class ChatEndpoint(Endpoint):
+    paths = {"generate": "/chat/completions", "embed": "/embeddings"}
+
+    def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
+        options = plain(body.get("stream_options")) or {}
+        if not stream:
+            body = without(body, "stream_options")
+        elif options.get("include_usage") is not True:
+            body = body | {"stream_options": options | {"include_usage": True}}
+        return super().envelope(body, asked, stream)
+
+
+class ResponsesEndpoint(Endpoint):
+    paths = {"generate": "/responses", "count": "/responses/input_tokens", "embed": "/embeddings"}
+
+
+class AnthropicEndpoint(Endpoint):
+    key_header = "x-api-key"
+    default_headers = {"anthropic-version": "2023-06-01"}
+    paths = {"generate": "/v1/messages", "count": "/v1/messages/count_tokens"}

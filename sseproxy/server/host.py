@@ -1,0 +1,73 @@
+"""What the WSGI server reveals beyond the standard: the client's socket, and that it is shutting down."""
+
+import select
+import signal
+import socket
+import struct
+import sys
+import time
+from math import ceil, inf
+from typing import Any
+from wsgiref.types import WSGIEnvironment
+
+KILL_MARGIN = 3  # seconds for noticing the signal and writing the error endings
+STALLED = (TimeoutError, BlockingIOError)  # what the two kinds of time-out raise
+_KERNEL_TIMEOUTS = sys.platform == "linux" and sys.maxsize > 2**32  # where `timeval` is two longs
+
+
+def client_socket(environ: WSGIEnvironment, send_timeout: float) -> socket.socket | None:
+    sock = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+    if not isinstance(sock, socket.socket):
+        return None
+    # Without a time-out, a client that stops reading would hold its thread for ever.
+    if not ("gunicorn.socket" in environ and set_kernel_timeout(sock, send_timeout)):
+        sock.settimeout(send_timeout)
+    return sock
+
+
+def has_left(client: socket.socket) -> bool:
+    """Never waits."""
+    if sys.platform == "linux":
+        poller = select.poll()
+        poller.register(client, select.POLLRDHUP)
+        return bool(poller.poll(0))
+    timeout = client.gettimeout()
+    try:
+        client.settimeout(0)
+        return not socket.socket.recv(client, 1, socket.MSG_PEEK)  # below TLS
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    finally:
+        client.settimeout(timeout)
+
+
+def set_kernel_timeout(sock: socket.socket, seconds: float) -> bool:
+    """Unlike Python's time-out, this costs no `poll` before each write. Says whether it could be set."""
+    if not _KERNEL_TIMEOUTS or type(sock) is not socket.socket:  # TLS would try again for ever
+        return False
+    timeval = struct.pack("ll", *divmod(ceil(seconds * 1e6), 10**6))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+    return True
+
+
+class Drain:
+    """Gunicorn kills a stopping worker after `graceful_timeout`. Streams must have their endings by then."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.worker: Any = None  # the worker of `serve` puts itself here
+        self._since: float | None = None
+
+    def stop_at(self) -> float:
+        worker = self.worker or _stock_worker()
+        if not worker or worker.alive:
+            return inf
+        self._since = self._since or time.monotonic()
+        return self._since + min(self.timeout, float(worker.cfg.graceful_timeout) - KILL_MARGIN)
+
+
+def _stock_worker() -> Any:
+    """Gunicorn's own worker tells an app nothing, but the handler of SIGTERM is one of its methods."""
+    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return owner if hasattr(owner, "alive") and hasattr(owner, "cfg") else None

@@ -1,0 +1,67 @@
+"""A conversation's body for one provider: the client's own with few edits, or a translation of it."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from sseproxy.core.errors import bad_request
+from sseproxy.core.events import Editor
+from sseproxy.core.jsontext import Json
+from sseproxy.core.model import Request
+from sseproxy.core.patterns import matches
+from sseproxy.core.signatures import is_sealed
+from sseproxy.formats.interfaces import ClientRequest, Destination, Format, Wire, plain
+from sseproxy.translate.history import tidy
+from sseproxy.translate.names import Aliases
+
+
+class Translation(Struct, frozen=True):
+    body: Json
+    dropped: list[str] = []
+    editors: tuple[Callable[[], Editor], ...] = ()  # they undo in the reply what was done to the request
+
+
+def for_provider(asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
+    if client.wire.family == upstream.wire.family:
+        return _forwarded(asked, upstream.wire, to)
+    return _translated(asked, client, upstream, to)
+
+
+def neutral(asked: ClientRequest, client: Format) -> Request:
+    return client.parse({name: plain(value) for name, value in asked.fields.items()})
+
+
+def merged(body: Json, extra: Json) -> Json:
+    """A table in `extra` adds to the object of the same name."""
+    body = dict(body)
+    for name, value in extra.items():
+        before = plain(body.get(name)) if isinstance(value, dict) else None
+        body[name] = merged(before, value) if isinstance(before, dict) else value
+    return body
+
+
+def _forwarded(asked: ClientRequest, wire: Wire, to: Destination) -> Translation:
+    """Values that are not edited keep their bytes."""
+    body: Json = dict(asked.fields)
+    all_are_foreign = wire.signs_per_key and not to.first_choice
+    if not (all_are_foreign or asked.has_envelopes):
+        return Translation(body)
+    try:
+        dropped = wire.drop_reasoning(body, bool if all_are_foreign else is_sealed)
+    except (LookupError, TypeError, AttributeError):
+        raise bad_request(wire.history_field, "does not have this format's shape.") from None
+    return Translation(body, ["reasoning from another provider"] if dropped else [])
+
+
+def _translated(asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
+    request = neutral(asked, client)
+    tidy(request, to.issuer)
+    aliases = Aliases(upstream.wire, to)
+    aliases.apply(request)
+    request.max_tokens = request.max_tokens or None  # some clients write 0 for "not set"
+    if request.max_tokens and (cap := to.quirks.output_cap(to.model)):
+        request.max_tokens = min(request.max_tokens, cap)
+    if matches(to.model, to.quirks.no_sampling_models):
+        request.sampling = request.take_sampling("seed")
+    body = upstream.render(request, to)
+    return Translation(body, list(dict.fromkeys(request.dropped)), (aliases.restorer,))

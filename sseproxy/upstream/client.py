@@ -1,0 +1,108 @@
+"""Sends a request through requests' adapter.
+
+A `Session` would share cookies between callers, read `.netrc` and follow redirects with the key attached, so
+prepared requests go straight to the adapter.
+"""
+
+import os
+import ssl
+import time
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from requests.structures import CaseInsensitiveDict
+from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_proxy
+from urllib3.util import create_urllib3_context
+
+from sseproxy.core.errors import ConfigError
+from sseproxy.upstream.connections import Lease, leased
+from sseproxy.upstream.faults import unreachable
+
+AT_ONCE = 1.0  # seconds; a connection that lasted longer may have carried the request, and a second call would bill
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+
+
+class HttpClient:
+    """Proxy and certificate variables are read once, here."""
+
+    def __init__(self, base_urls: Iterable[str], *, connect_timeout: float, size: int, ca_file: Path | None) -> None:
+        self._connect_timeout, self._size = connect_timeout, size
+        self._proxies = {urlsplit(url)[:2]: get_environ_proxies(url) for url in base_urls}
+        self._ca_bundle = next(filter(None, map(os.environ.get, _CA_VARIABLES)), DEFAULT_CA_BUNDLE_PATH)
+        self._adapters: dict[int, _Adapter] = {}  # by process id, since a forked child must not share connections
+        if ca_file:
+            try:
+                self.tls.load_verify_locations(ca_file)
+            except OSError:
+                raise ConfigError(f"server.ca_file: {ca_file} is not a readable PEM file; check the path") from None
+
+    def post(self, url: str, headers: Mapping[str, str], body: Any, lease: Lease) -> requests.Response:
+        """Blocks until the status line. `body` is bytes, or has a length and can be iterated more than once."""
+        request = requests.PreparedRequest()
+        request.method, request.url, request.body = "POST", url, body
+        request.headers = CaseInsensitiveDict({**headers, "content-length": str(len(body))})
+        proxies, pid = self._proxies[urlsplit(url)[:2]], os.getpid()
+        adapter = self._adapters.get(pid) or self._adapters.setdefault(pid, _Adapter(self, self._size))
+        while True:
+            began = time.monotonic()
+            lease.begin()
+            try:
+                response = adapter.send(request, stream=True, timeout=(self._connect_timeout, None), proxies=proxies)
+            except (OSError, ValueError) as error:
+                was_stale = lease.reused and time.monotonic() - began < AT_ONCE
+                if lease.cancelled or lease.needs_new_connection or not was_stale:
+                    raise unreachable(error, select_proxy(url, proxies), sent=lease.connected) from None
+                lease.needs_new_connection = True
+            else:
+                del response.request  # its body may be large, and the stream long
+                return response
+
+    def close(self) -> None:
+        if adapter := self._adapters.pop(os.getpid(), None):
+            adapter.close()
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        context = create_urllib3_context()
+        context.load_verify_locations(**{"capath" if Path(self._ca_bundle).is_dir() else "cafile": self._ca_bundle})
+        return context
+
+
+class _Adapter(HTTPAdapter):
+    def __init__(self, client: HttpClient, size: int) -> None:
+        super().__init__(pool_maxsize=size)
+        self._client = client
+        self._pools: dict[tuple[str, ...], Any] = {}
+
+    def get_connection_with_tls_context(self, request: Any, verify: Any, proxies: Any = None, cert: Any = None) -> Any:
+        origin = urlsplit(request.url)[:2]
+        return self._pools.get(origin) or self._pools.setdefault(origin, self._new_pool(request.url, proxies))
+
+    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
+        """The shared context verifies. Naming the bundle here would parse it again for each connection."""
+
+    def build_response(self, req: Any, resp: Any) -> requests.Response:
+        """As usual, but with no time spent on cookies."""
+        response = requests.Response()
+        response.status_code, response.headers, response.raw = resp.status, CaseInsensitiveDict(resp.headers), resp
+        response.request = req
+        return response
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+
+    def _new_pool(self, url: str, proxies: Mapping[str, str]) -> Any:
+        manager = self.poolmanager
+        if proxy := select_proxy(url, proxies):
+            options = {"proxy_ssl_context": self._client.tls} if proxy.startswith("https:") else {}
+            manager = self.proxy_manager_for(proxy if "://" in proxy else f"http://{proxy}", **options)
+        options = {"ssl_context": self._client.tls} if url.startswith("https:") else {}
+        pool = manager.connection_from_url(url, pool_kwargs=options)
+        pool.ConnectionCls = leased(type(pool).ConnectionCls)
+        return pool

@@ -1,0 +1,104 @@
+"""urllib3's connections, with what a gateway needs besides: a call that another thread can cancel."""
+
+import http.client
+import socket
+import threading
+import time
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from urllib3.connection import HTTPConnection
+
+MAX_IDLE_SECONDS = 60  # routers on the way forget idle connections without a word
+_CHUNK_FRAMING = 16  # bytes; enough for an HTTP chunk's size line and line ends
+
+_current: ContextVar["Lease"] = ContextVar("lease")
+
+
+class Lease:
+    """One call's hold on a connection."""
+
+    def __init__(self) -> None:
+        self.cancelled = self.connected = self.reused = self.needs_new_connection = False
+        self._connection: _LeasedConnection | None = None
+        self._socket: Any = None
+
+    def begin(self) -> None:
+        """Claim the connection on which this thread sends its next request."""
+        self.connected = self.reused = False
+        _current.set(self)
+
+    def take(self, connection: "_LeasedConnection") -> None:
+        with connection.handover:
+            connection.lease, self.connected = self, True
+            self._socket = getattr(connection.sock, "socket", connection.sock)  # TLS inside a proxy's TLS wraps it
+            self._connection = connection
+        if self.cancelled:
+            raise ConnectionAbortedError
+
+    def release(self) -> None:
+        if connection := self._connection:
+            connection.idle_since, self._connection = time.monotonic(), None
+
+    def cancel(self) -> None:
+        """Wakes the thread that is sending or reading. The connection may have passed to another call by now."""
+        self.cancelled = True
+        if connection := self._connection:
+            with connection.handover, suppress(OSError):
+                if connection.lease is self:
+                    socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # below TLS, which that thread is using
+
+
+class _EagerResponse(http.client.HTTPResponse):
+    _fault: http.client.HTTPException | None = None
+
+    def read1(self, n: int = -1) -> bytes:
+        """All HTTP chunks that have arrived. The standard one returns a single chunk, which is a single event."""
+        if self._fault:
+            raise self._fault
+        if not (self.chunked and self.fp):
+            return super().read1(n)
+        arrived, chunks = min(len(self.fp.peek()), n), [super().read1(n)]
+        try:
+            while self.fp and (arrived := arrived - len(chunks[-1]) - _CHUNK_FRAMING) > _CHUNK_FRAMING:
+                chunks.append(super().read1(arrived))
+        except http.client.HTTPException as fault:
+            self._fault = fault  # the chunks before it go first
+        return b"".join(chunks)
+
+
+class _LeasedConnection(HTTPConnection):
+    response_class = _EagerResponse
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.lease: Lease | None = None
+        self.handover = threading.Lock()
+        self.idle_since = time.monotonic()
+
+    @property
+    def is_connected(self) -> bool:
+        """The pool asks this before it uses a connection again."""
+        is_recent = time.monotonic() - self.idle_since < MAX_IDLE_SECONDS
+        return is_recent and not _current.get().needs_new_connection and super().is_connected
+
+    def connect(self) -> None:
+        self.lease = None
+        super().connect()
+
+    def request(self, *args: Any, **kwargs: Any) -> None:
+        if self.sock is None:
+            self.connect()
+        lease = _current.get()
+        lease.reused = self.lease is not None
+        lease.take(self)
+        self.timeout = None  # it was for connecting; a long upload is timed like any other wait for output
+        super().request(*args, **kwargs)
+
+
+@cache
+def leased(usual: type[HTTPConnection]) -> type[HTTPConnection]:
+    """A pool's own connection class, whether plain, TLS or SOCKS, with leases."""
+    return type(usual.__name__, (_LeasedConnection, usual), {})

@@ -1,0 +1,110 @@
+"""Makes one call and reads its reply on a thread of its own, so that the request's thread can keep time."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from queue import Empty, SimpleQueue
+from time import monotonic
+
+import requests
+from urllib3 import BaseHTTPResponse
+from urllib3.exceptions import HTTPError
+
+from sseproxy.core.errors import ApiError, GatewayError
+from sseproxy.framing.frame import Piece
+from sseproxy.upstream import threads
+from sseproxy.upstream.connections import Lease
+from sseproxy.upstream.faults import broken
+from sseproxy.upstream.lines import pieces
+
+READ_SIZE = 1 << 16
+MAX_AHEAD = 1 << 17  # bytes that may wait for a slow client before the provider has to
+
+Send = Callable[[Lease], requests.Response]
+
+
+class ResponseReader:
+    def __init__(self, send: Send, lease: Lease | None = None) -> None:
+        self.status: int | None = None
+        self.headers: dict[str, str] = {}
+        self.heard_at = 0.0  # when bytes last came, even if they ended no line
+        self.ended = False  # `take` has returned all that there is
+        self.failure: Exception | None = None  # why the body did not reach its end
+        self._send: Send | None = send
+        self._lease = lease or Lease()
+        self._queue: SimpleQueue[Piece | None] = SimpleQueue()
+        self._caught_up = threading.Event()
+
+    def start(self, line_limit: int | None) -> None:
+        """With no limit, the body is not split into lines, whatever it looks like."""
+        self._caught_up.set()
+        try:
+            threads.start(partial(self._run, line_limit))
+        except RuntimeError:
+            self.failure, self.ended = GatewayError(503, "The gateway is out of threads.", retry_after=1), True
+
+    def take(self, timeout: float) -> list[Piece]:
+        """All that has been read. If that is nothing, it waits up to `timeout` seconds."""
+        taken: list[Piece] = []
+        try:
+            while not self.ended:
+                if (piece := self._queue.get(timeout=timeout if timeout > 0 else 0)) is None:
+                    self.ended = True
+                else:
+                    taken.append(piece)
+                if self._queue.empty():
+                    break
+        except Empty:
+            pass
+        if not self._caught_up.is_set():
+            self._caught_up.set()
+        return taken
+
+    def close(self) -> None:
+        self._lease.cancel()
+        self._caught_up.set()
+
+    def _run(self, line_limit: int | None) -> None:
+        try:
+            with closing(self._response()) as response:
+                reads = self._reads(response)
+                for piece in pieces(reads, line_limit) if line_limit and response.status_code < 300 else reads:
+                    self._queue.put(piece)
+        except ApiError as error:
+            self.failure = error.with_traceback(None)
+        except Exception as error:  # our own fault, which the request's thread raises
+            self.failure = error
+        finally:
+            self._lease.release()
+            self._queue.put(None)
+
+    def _response(self) -> requests.Response:
+        send, self._send = self._send, None  # it holds the request's body
+        assert send
+        response = send(self._lease)
+        self.headers = {name.lower(): value for name, value in response.headers.items()}
+        self.status = response.status_code
+        return response
+
+    def _reads(self, response: requests.Response) -> Iterator[bytes]:
+        """A break ends this like a close, so that `iter_lines` still gives up its last line."""
+        raw, ahead = response.raw, 0
+        is_unread = isinstance(raw, BaseHTTPResponse) and not raw.closed and not raw.tell()
+        reads = iter(partial(raw.read1, READ_SIZE, True), b"") if is_unread else response.iter_content(READ_SIZE)
+        try:
+            for data in reads:
+                self.heard_at = monotonic()
+                ahead = len(data) if self._queue.empty() else ahead + len(data)
+                yield data
+                if ahead > MAX_AHEAD:
+                    self._wait_for_client()
+                if self._lease.cancelled:
+                    return
+        except (OSError, ValueError, HTTPError) as error:
+            self.failure = broken(error)
+
+    def _wait_for_client(self) -> None:
+        self._caught_up.clear()
+        if not (self._queue.empty() or self._lease.cancelled):
+            self._caught_up.wait()
