@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from sseproxy.config.models import model_entry
 from sseproxy.config.presets import with_preset
-from sseproxy.config.schema import ClientKey, Price, Provider, Server
+from sseproxy.config.schema import ClientKey, Model, Price, Provider, Server
 from sseproxy.config.tables import as_table, refuse_unknown, typed
 from sseproxy.core.errors import ConfigError
 from sseproxy.formats.registry import FORMATS
@@ -29,7 +30,7 @@ class Config:
 
     server: Server
     providers: dict[str, Provider]
-    models: dict[str, tuple[str, ...]]
+    models: dict[str, Model]
     keys: dict[str, ClientKey]
     prices: dict[str, Price]
     folder: Path  # relative paths start here
@@ -71,7 +72,7 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
     return Config(
         server=typed(tables.get("server", {}), Server, "server"),
         providers=providers,
-        models={name: _targets(name, value, providers) for name, value in entries("models")},
+        models={name: model_entry(name, value, providers) for name, value in entries("models")},
         keys={name: typed(table, ClientKey, f"keys.{name}") for name, table in entries("keys")},
         prices={name: typed(table, Price, f'prices."{name}"') for name, table in entries("prices")},
         folder=folder,
@@ -98,19 +99,6 @@ def _is_base_url(url: str) -> bool:
         return bool(_BASE_URL.fullmatch(url)) and urlsplit(url).port != 0
     except ValueError:
         return False
-
-
-def _targets(name: str, value: Any, providers: Mapping[str, Provider]) -> tuple[str, ...]:
-    targets = [value] if isinstance(value, str) else value
-    if isinstance(value, Mapping):
-        raise ConfigError(f'models.{name}: put a name that holds a dot in quotes, as in "gpt-4.1" = [...]')
-    if not (isinstance(targets, list | tuple) and targets and all(isinstance(each, str) for each in targets)):
-        raise ConfigError(f'models.{name}: expected a list such as ["provider/model"]')
-    for target in targets:
-        provider, _, model = target.partition("/")
-        if provider not in providers or not model:
-            raise ConfigError(f"models.{name}: write {target!r} as provider/model, with one of {', '.join(providers)}")
-    return tuple(targets)
 
 
 def _with_secrets(config: Config) -> Config:

@@ -11,7 +11,9 @@ from sseproxy.core.errors import ConfigError
 
 @cache
 def presets() -> dict[str, dict[str, Any]]:
-    return tomllib.loads(files("sseproxy.providers").joinpath("presets.toml").read_text(encoding="utf-8"))
+    folder = files("sseproxy.providers")
+    texts = [folder.joinpath(name).read_text(encoding="utf-8") for name in ("presets.toml", "cloud_presets.toml")]
+    return tomllib.loads("\n".join(texts))
 
 
 def with_preset(name: str, table: Mapping[str, Any]) -> dict[str, Any]:

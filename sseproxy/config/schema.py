@@ -1,6 +1,7 @@
 """The tables of a configuration file, with their types and defaults."""
 
-from typing import Annotated
+from datetime import datetime
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -8,6 +9,8 @@ from sseproxy.core.quirks import Count, Quirks
 
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 Dollars = Annotated[float, Meta(ge=0, le=1e12)]
+OnCut = Literal["error", "hold", "continue"]
+Resumes = Annotated[int, Meta(ge=0, le=10)]
 
 MIB = 1 << 20
 DEFAULT_LEDGER = "sseproxy.db"
@@ -33,12 +36,18 @@ class Server(Table, kw_only=True, frozen=True):
     max_request_bytes: Count = 64 * MIB
     max_event_bytes: Count = 32 * MIB
     max_folded_bytes: Count = 128 * MIB
+    on_cut: OnCut = "error"
+    max_resumes: Resumes = 2
     local_replies: bool = False
     cors_origins: tuple[str, ...] = ()
     ca_file: str | None = None
     ledger: str | bool | None = None  # unset: DEFAULT_LEDGER when standalone, none when embedded
     ledger_password_env: str | None = None
     retention_days: Count | None = None
+    stored_responses: str | bool | None = None  # unset: beside the ledger when standalone, none when embedded
+    stored_responses_days: Count = 30
+    log_format: Literal["text", "json"] = "text"
+    env_file: str | None = None
     captures: str | None = None  # a folder
     max_capture_bytes: Count = 4 * MIB
 
@@ -50,6 +59,12 @@ class Provider(Quirks, kw_only=True, frozen=True):
     api_key_env: str | tuple[str, ...] = ()
     key_header: str | None = None
     google_auth: bool = False
+    aws_auth: bool = False
+    azure_auth: bool = False
+    region: str | None = None  # AWS
+    connect_timeout: Seconds | None = None  # these three default to the [server] settings
+    first_output_timeout: Seconds | None = None
+    idle_timeout: Seconds | None = None
     force_stream: bool = False
     headers: dict[str, str] = {}
     headers_env: dict[str, str] = {}
@@ -61,12 +76,22 @@ class Provider(Quirks, kw_only=True, frozen=True):
         return (self.api_key_env,) if isinstance(self.api_key_env, str) else self.api_key_env
 
 
+class Model(Table, kw_only=True, frozen=True):
+    targets: tuple[str, ...]
+    weights: tuple[Annotated[float, Meta(ge=0, le=1e9)], ...] | None = None
+    overflow: tuple[str, ...] = ()  # for a prompt that is too long for the targets
+    on_cut: OnCut | None = None  # these two default to the [server] settings
+    max_resumes: Resumes | None = None
+
+
 class ClientKey(Table, kw_only=True, frozen=True):
     key_env: str
     models: tuple[str, ...] | None = None
     requests_per_minute: Count | None = None
     tokens_per_day: Count | None = None
+    usd_per_day: Dollars | None = None
     usd_per_month: Dollars | None = None
+    expires: datetime | None = None
     admin: bool = False
 
 

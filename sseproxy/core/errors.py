@@ -25,10 +25,13 @@ class ApiError(Exception):
         self.code = code
         self.param = param
         self.retry_after = retry_after
-        self.overflow = False  # the prompt does not fit the model's context
         # The provider's own error JSON, which a client of the same family gets unchanged.
         self.family: str | None = None
         self.raw = b""
+
+    @property
+    def overflow(self) -> bool:
+        return isinstance(self, Overflow)
 
     def scrub(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
@@ -40,6 +43,10 @@ class ApiError(Exception):
 
 class CallerError(ApiError):
     """The request is at fault, whether the gateway or a provider says so. No other target would do better."""
+
+
+class Overflow(CallerError):
+    """The prompt does not fit the model's context. A target with a larger one may take it."""
 
 
 class ProviderError(ApiError):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sseproxy.core.billing import Billing
+
 Ending = Literal["clean", "repaired", "failed", "abandoned"]
 
 
@@ -27,7 +29,13 @@ class Attempt(Struct, kw_only=True):
     ending: Ending = "abandoned"
     error: str | None = None
     seconds: float = 0
+    after_seconds: float = 0  # from the request's start to this call's
+    request_id: str | None = None  # the provider's
+    resumed: bool = False  # it broke off after output, and a further attempt took over
     tokens: Tokens | None = None
+    estimate: Tokens | None = None  # what a budget is charged if the provider may bill more than it reported
+    billing: Billing | None = None
+    usd: float | None = None  # None if unknown
 
     @property
     def target(self) -> str:
@@ -41,7 +49,7 @@ class Record(Struct, kw_only=True):
     started_at: float  # Unix time
     client_format: str
     upstream_format: str | None = None
-    operation: str = "generate"  # or "count" or "embed"
+    operation: str = "generate"  # a name in operations/registry.py
     stream: bool = False
     key: str | None = None  # the name under [keys]
     model: str | None = None  # as the client asked for it
@@ -55,5 +63,9 @@ class Record(Struct, kw_only=True):
     dropped: list[str] = []  # hints that the other side's format could not carry
     tokens: Tokens | None = None  # None if the provider reported none
     tokens_partial: bool = False  # the answer broke off, so the provider may bill more
+    usd: float | None = None  # of all attempts; None if unknown
+    tags: dict[str, str] = {}
+    user: str | None = None  # the end user's id, from the body
+    caller_request_id: str | None = None  # from `x-request-id`
     first_output_seconds: float | None = None
     seconds: float = 0

@@ -3,6 +3,8 @@
 from collections.abc import Generator, Iterator
 from functools import partial
 
+from msgspec.structs import replace
+
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.jsontext import dumps
 from sseproxy.exchange.backends import Backends
@@ -19,6 +21,7 @@ from sseproxy.upstream.reader import ResponseReader
 def from_targets(exchange: Exchange, backends: Backends) -> Iterator[bytes]:
     asked, client = exchange.asked, exchange.client
     targets = backends.router.targets(asked.model, asked.fields.get(client.wire.history_field))
+    targets = [each for each in targets if each.cooling_name == exchange.pinned] or targets
     refusals: list[ApiError] = []
     failures: list[ApiError] = []
     for target in targets:
@@ -53,10 +56,11 @@ def from_reply(exchange: Exchange, reader: ResponseReader, plan: ReplyPlan) -> I
 def _attempt(exchange: Exchange, backends: Backends, target: Target, final: bool) -> Generator[bytes, None, Outcome]:
     """No generator itself, so that the call's body is freed once it has been sent."""
     call = prepare(exchange.asked, exchange.client, target, backends, exchange.caller.header)
+    plan = replace(call.plan, editors=(*call.plan.editors, *exchange.editors))
     reader = ResponseReader(partial(call.send, backends.http))
     for observer in exchange.observers:
         observer.provider_asked(call, reader)
-    return exchange.attempt(reader, call.plan, target=target, dropped=call.dropped, final=final)
+    return exchange.attempt(reader, plan, target=target, dropped=call.dropped, final=final)
 
 
 def _stand_in(exchange: Exchange, failure: ApiError, status: int | None) -> bytes | None:

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, GatewayError
+from sseproxy.core.events import Editor
 from sseproxy.core.record import Ending, Record
 from sseproxy.exchange import headers
+from sseproxy.exchange.attribution import Attribution
 from sseproxy.exchange.caller import Caller, ClientLeft
 from sseproxy.exchange.observer import Observer
 from sseproxy.exchange.outcome import MAX_RECORDED_TEXT, Outcome
@@ -43,6 +45,9 @@ class Exchange:
         self.client, self.server, self.caller, self.observers = client, server, caller, list(observers)
         self.id, self.started_at = secrets.token_hex(12), time.time()
         self.key: str | None = None  # the caller's name
+        self.attribution = Attribution()
+        self.editors: list[Callable[[], Editor]] = []  # from stages; with any, the reply is rebuilt
+        self.pinned: str | None = None  # the `cooling_name` of the one target that holds state which the request names
         self.local = False  # the gateway answered by itself
         self.status: int | None = None
         self.headers = {"x-sseproxy-request-id": self.id}
@@ -156,9 +161,10 @@ class Exchange:
                 self.headers["x-sseproxy-target"] = quote(f"{pump.target.name}/{pump.target.model}", safe="/:@+=[]")
 
     def _record(self, outcomes: list[Outcome], seconds: float) -> Record:
-        attempts = [each.as_attempt(each.target) for each in outcomes if each.target]
+        attempts = [each.as_attempt(each.target, self._began, resumed=False) for each in outcomes if each.target]
         last = outcomes[-1] if outcomes else None
         repairs = last.repairs if last and (last.whole or not self.local) else []
+        breakdown = last.breakdown if last and last.whole else None
         return Record(
             id=self.id,
             started_at=self.started_at,
@@ -172,12 +178,15 @@ class Exchange:
             local=self.local,
             attempts=attempts,
             status=self.status or CLIENT_LEFT,
-            ending=self._ending(repairs),
-            error=self._error.message[:MAX_RECORDED_TEXT] if self._error else None,
+            ending="failed" if breakdown else self._ending(repairs),
+            error=self._error.message[:MAX_RECORDED_TEXT] if self._error else breakdown,
             repairs=repairs,
             dropped=[each[:100] for each in last.dropped[:100]] if last else [],
             tokens=last.tokens if last else None,
             tokens_partial=bool(last and last.tokens_partial),
+            tags=self.attribution.tags,
+            user=self.attribution.user,
+            caller_request_id=self.attribution.caller_request_id,
             first_output_seconds=self._first_output_seconds,
             seconds=seconds,
         )

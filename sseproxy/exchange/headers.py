@@ -40,3 +40,9 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
         return max(mktime_tz(date) - time.time(), 0) if (date := parsedate_tz(value)) else None
     except (ValueError, OverflowError):
         return None
+
+
+def request_id(headers: Mapping[str, str]) -> str | None:
+    """The provider's own id for a call."""
+    found = (headers.get(name, "") for name in ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id"))
+    return next((value[:200] for value in found if _PLAIN.fullmatch(value)), None)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from sseproxy.core.record import Record
 from sseproxy.exchange.outbound import Outbound
 from sseproxy.framing.frame import Piece
+from sseproxy.routing.router import Target
 from sseproxy.upstream.reader import ResponseReader
 
 
@@ -19,6 +20,9 @@ class Observer:
 
     def provider_said(self, piece: Piece) -> None:
         pass
+
+    def answered(self, ending: bytes, target: Target | None) -> None:
+        """The answer is whole, and the client is about to get `ending`: a stream's last events, or a JSON body."""
 
     def client_told(self, data: bytes) -> None:
         pass

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from sseproxy.core.billing import Billing
 from sseproxy.core.errors import ApiError, GatewayError
 from sseproxy.core.record import Attempt, Ending, Tokens
 from sseproxy.routing.router import Target
@@ -18,11 +19,18 @@ class Outcome(Struct, frozen=True, kw_only=True):
     had_output: bool
     repairs: list[str]
     dropped: list[str]
+    breakdown: str | None  # the reply passed through as complete, but its own stop reason says that it failed
+    request_id: str | None
     tokens: Tokens | None
+    estimate: Tokens | None
+    billing: Billing | None
+    began: float  # on the monotonic clock
     seconds: float
 
     @property
     def ending(self) -> Ending:
+        if self.breakdown and self.whole:
+            return "failed"
         if self.whole:
             return "repaired" if self.repairs else "clean"
         return "failed" if self.error and not isinstance(self.error, GatewayError) else "abandoned"
@@ -31,7 +39,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     def tokens_partial(self) -> bool:
         return not self.whole and bool(self.had_output or self.tokens)
 
-    def as_attempt(self, target: Target) -> Attempt:
+    def as_attempt(self, target: Target, request_began: float, resumed: bool) -> Attempt:
         error = self.error if self.ending == "failed" else None
         return Attempt(
             provider=target.name,
@@ -39,7 +47,12 @@ class Outcome(Struct, frozen=True, kw_only=True):
             key=target.key_name,
             status=error.status if error else self.status,
             ending=self.ending,
-            error=error.message[:MAX_RECORDED_TEXT] if error else None,
+            error=error.message[:MAX_RECORDED_TEXT] if error else self.breakdown,
             seconds=self.seconds,
+            after_seconds=self.began - request_began,
+            request_id=self.request_id,
+            resumed=resumed,
             tokens=self.tokens,
+            estimate=self.estimate,
+            billing=self.billing,
         )

@@ -9,7 +9,7 @@ from msgspec import Struct
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, GatewayError, ProviderError, bad_answer
 from sseproxy.exchange.caller import Caller, ClientLeft
-from sseproxy.exchange.headers import retry_after
+from sseproxy.exchange.headers import request_id, retry_after
 from sseproxy.exchange.observer import Observer
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.formats.failures import read_failure
@@ -78,6 +78,9 @@ class Pump:
                 gate.close(self._failure())
             elif now >= deadline and gate.running:
                 self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
+            if stream.ending is not None:
+                for observer in self._observers:
+                    observer.answered(stream.ending, self.target)
             written = stream.take()
             if not written and now >= self.wrote_at + keepalive and gate.running:
                 written = stream.keepalive(final)
@@ -98,7 +101,12 @@ class Pump:
             had_output=gate.outputs > 0,
             repairs=list(gate.repairs),
             dropped=list(dict.fromkeys([*self._dropped, *gate.dropped])),
+            breakdown=gate.classifier.breakdown,
+            request_id=request_id(self.reader.headers),
             tokens=gate.tokens,
+            estimate=None,
+            billing=gate.classifier.billing,
+            began=self._began,
             seconds=(self._ended_at or monotonic()) - self._began,
         )
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from sseproxy.core.errors import ApiError, CallerError, ProviderError
+from sseproxy.core.errors import ApiError, CallerError, Overflow, ProviderError
 from sseproxy.core.jsontext import Json, as_text, dumps, loads
 from sseproxy.formats.interfaces import Wire
 
@@ -51,14 +51,13 @@ def read_failure(wire: Wire, text: bytes, status: int | None = None) -> ApiError
     param = detail.get("param")
     meant = status or (400 if overflow else _named_status(detail))
     kind = ProviderError if meant >= 500 or meant in _PROVIDERS_OWN else CallerError
-    error = kind(
+    error = (Overflow if overflow else kind)(
         meant,
         message,
         code=code,
         param=param if isinstance(param, str) else None,
         retry_after=_retry_delay(detail),
     )
-    error.overflow = overflow
     if wire.is_error_body(data, error.status):
         error.family, error.raw = wire.family, text if status and text.lstrip()[:1] == b"{" else dumps(data)
     return error

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from msgspec import Raw, Struct
 
+from sseproxy.core.billing import Billing
 from sseproxy.core.errors import ApiError, bad_request
 from sseproxy.core.events import Event, Finish, Reply
 from sseproxy.core.jsontext import Fields, Json, dumps, loads, split_object
@@ -62,6 +63,9 @@ class Classifier(ABC):
     def __init__(self, choices: int) -> None:
         self.choices = choices
         self.tokens: Tokens | None = None
+        self.billing: Billing | None = None
+        self.repairs: list[str] = []  # what was odd about the reply, by its name in gate/repairs.py
+        self.breakdown: str | None = None  # why a reply that passes through as complete is recorded as failed
 
     @abstractmethod
     def frame(self, data: Json) -> Signal: ...

@@ -21,8 +21,9 @@ class Gate:
         self.state = WAITING
         self.error: ApiError | None = None
         self.outputs = 0  # counts the frames that said something
-        self.repairs: list[str] = []
+        self.output_bytes = 0
         self.classifier = plan.classifier(plan)
+        self.repairs = self.classifier.repairs
         self._deframer = plan.deframer(plan.max_event_bytes)
         self._converter: Converter | None = None
         stream.new_attempt()
@@ -99,6 +100,7 @@ class Gate:
             if frame and action is OUTPUT:
                 converter = self._converter or self._choose_converter()
                 self.outputs += 1
+                self.output_bytes += len(frame.raw)
                 self.stream.output(converter.convert(frame, data))
                 if converter.stopped:
                     self.stream.end(converter.end(None, None))
@@ -133,6 +135,7 @@ class Gate:
 
     def _end(self, signal: Signal, frame: Frame | None, data: Json | None) -> None:
         converter = self._converter or self._choose_converter()
+        self.output_bytes += len(frame.raw) if frame and frame.shape is Shape.BODY else 0
         if frame and signal is Signal.STRAY:
             self._note_stray(frame)
             frame = data = None

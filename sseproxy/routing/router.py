@@ -61,7 +61,7 @@ class Router:
             return [(provider, rest)]
         patterns = [model] if model in config.models else [name for name in config.models if matches(model, [name])]
         if patterns:
-            pairs = (target.partition("/") for target in config.models[patterns[0]])
+            pairs = (target.partition("/") for target in config.models[patterns[0]].targets)
             return [(name, pattern.replace("*", model)) for name, _, pattern in pairs]
         if len(config.providers) == 1 and not config.models:
             return [(next(iter(config.providers)), model)]

@@ -53,8 +53,8 @@ def test_workers_add_up_and_a_dead_one_keeps_its_counters_only(operations, folde
     dead.close()
     [file] = folder.iterdir()
     living.record(record())
-    for step in living.opened, living.opened, living.closed:
-        step()
+    for change in 1, 1, -1:
+        living.add_streams(change)
     assert [metric(living.metrics()[0], name) for name in ("requests_total", "open_streams")] == [2, 2]
     os.utime(file, (0, 0))
     assert [metric(living.metrics()[0], name) for name in ("requests_total", "open_streams")] == [2, 1]
