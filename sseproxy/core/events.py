@@ -33,6 +33,7 @@ class BlockEnd(Struct, frozen=True):
 class Finish(Struct, kw_only=True):
     reason: Reason = "stop"
     refused: bool = False  # the reply holds a Refusal
+    stop_sequence: str | None = None  # the one of the client's that ended the text
     tokens: Tokens | None = None
     extra: Json | None = None  # as on a Part
 

@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 import time
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -11,9 +12,10 @@ import msgspec
 from sseproxy.config import Config
 from sseproxy.config.schema import Price
 from sseproxy.core.patterns import matches
+from sseproxy.core.record import Attempt, Tokens
 from sseproxy.ops.ledger.rows import Row
-from sseproxy.ops.ledger.totals import DAY
 
+DAY = 86_400
 MAX_CACHED = 10_000  # clients choose model names
 RETRY_SECONDS = 60.0
 
@@ -42,11 +44,22 @@ class Prices:
         if row.input_tokens is None:
             refused = row.ending == "failed" and row.first_output_seconds is None
             return 0.0 if refused else None
-        day, second = divmod(row.started_at, DAY)
-        question = (row.provider, row.provider_model or "", day)
+        prompt, output, cached, written, _ = row.tokens
+        tokens = Tokens(input=prompt, output=output, cached=cached, cache_write=written)
+        last = Attempt(provider=row.provider, model=row.provider_model or "", tokens=tokens)
+        return self.cost_of(last, row.started_at)
+
+    def cost_of(self, attempt: Attempt, at: float) -> float | None:
+        """US dollars for an attempt that began at this Unix time, or None if unknown."""
+        if attempt.billing and attempt.billing.usd is not None:
+            return attempt.billing.usd
+        if (tokens := attempt.tokens) is None:
+            return 0.0 if attempt.ending == "failed" and attempt.estimate is None else None
+        day, second = divmod(at, DAY)
+        question = (attempt.provider, attempt.model.removeprefix("models/"), day)
         for start, above, price in reversed(self._rates_for(question)):
-            if second >= start and row.input_tokens > above:
-                return _dollars(row, price)
+            if second >= start and tokens.input > above:
+                return _dollars(tokens, price)
         return None
 
     def look_up(self) -> bool:
@@ -68,8 +81,9 @@ class Prices:
         if (known := self._rates.get(question)) is not None:
             return known
         provider, model, _ = question
-        target, prices = f"{provider}/{model}", self._config.prices
-        price = prices.get(target) or next((prices[name] for name in prices if matches(target, [name])), None)
+        prices, targets = self._config.prices, (f"{provider}/{model}", f"{provider}/models/{model}")
+        patterns = (name for target in targets for name in prices if matches(target, [name]))
+        price = next((prices[name] for name in chain(targets, patterns) if name in prices), None)
         vendor = self._config.providers[provider].pricing if provider in self._config.providers else None
         if price or not vendor:
             return self._remember(question, [(0, -1, price)] if price else [])
@@ -88,8 +102,8 @@ class Prices:
         return rates
 
 
-def _dollars(row: Row, price: Price) -> float:
-    prompt, output, cached, written, _ = row.tokens
+def _dollars(tokens: Tokens, price: Price) -> float:
+    prompt, output, cached, written = tokens.input, tokens.output, tokens.cached, tokens.cache_write
     return (
         max(prompt - cached - written, 0) * price.input
         + cached * (price.input if price.cached is None else price.cached)

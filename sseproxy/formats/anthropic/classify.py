@@ -21,7 +21,10 @@ class AnthropicClassifier(Classifier):
             return self._said
         if kind == "message_start":
             self._count(data["message"].get("usage"))
+            self._note_blocks(data["message"].get("content") or [])
             return Signal.OUTPUT if data["message"].get("content") else Signal.OPENING
+        if kind == "content_block_start":
+            self._note_blocks([data["content_block"]])
         if kind == "ping" or (kind == "content_block_start" and _is_empty_text(data["content_block"])):
             return Signal.OPENING
         if kind == "message_delta":
@@ -34,7 +37,14 @@ class AnthropicClassifier(Classifier):
         self._count(data.get("usage"))
         if data.get("type") == "error" or data.get("error"):
             return Signal.ERROR
-        return Signal.LAST if isinstance(data.get("content"), list) else Signal.END
+        if not isinstance(data.get("content"), list):
+            return Signal.END
+        self._note_blocks(data["content"])
+        return Signal.LAST
+
+    def _note_blocks(self, blocks: list[Json]) -> None:
+        if any(block.get("type") == "tool_use" for block in blocks):
+            self.calling = True
 
     def _count(self, usage: Json | None) -> None:
         """Counts are cumulative, and a later frame may leave out or zero an earlier one."""

@@ -105,7 +105,13 @@ def _block(part: Part) -> Json:
 
 
 def _outcome(finish: Finish) -> Json:
-    outcome = {"stop_reason": _REASONS[finish.plain_reason], "stop_sequence": None, "usage": _usage(finish.tokens)}
+    outcome: Json = {
+        "stop_reason": _REASONS[finish.plain_reason],
+        "stop_sequence": None,
+        "usage": _usage(finish.tokens),
+    }
+    if finish.stop_sequence is not None:
+        outcome |= {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_sequence}
     return outcome | {name: value for name, value in (finish.extra or {}).items() if value}
 
 

@@ -34,6 +34,9 @@ class GeminiClassifier(Classifier):
             elif index not in self._finished:
                 self._open.add(index)
             parts = (candidate.get("content") or {}).get("parts") or ()
+            for part in parts:
+                if part.get("functionCall"):
+                    self.calling = True
             said = said or self._finish is data or any(any(part.values()) for part in parts)
         if not said:
             return Signal.OPENING

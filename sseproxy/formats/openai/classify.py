@@ -27,6 +27,9 @@ class ChatClassifier(Classifier):
             index, delta = choice.get("index") or 0, choice.get("delta") or choice.get("message") or {}
             if delta.get("tool_calls"):
                 self._calling.add(index)
+                self.calling = True
+            elif "function_call" in delta and is_filled(delta["function_call"]):
+                self.calling = True
             if reason := choice.get("finish_reason"):
                 if reason == "error":
                     return Signal.ERROR

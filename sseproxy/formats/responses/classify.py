@@ -5,6 +5,9 @@ from sseproxy.core.record import Tokens
 from sseproxy.formats.interfaces import Classifier, Signal, count
 
 _OPENING = frozenset(("response.created", "response.queued", "response.in_progress", "ping", "keepalive"))
+_CLIENT_CALLS = frozenset(
+    ("function_call", "custom_tool_call", "computer_call", "local_shell_call", "shell_call", "apply_patch_call")
+)
 ENDINGS = frozenset(("response.completed", "response.incomplete", "response.failed"))
 
 
@@ -18,6 +21,8 @@ class ResponsesClassifier(Classifier):
         if kind in ENDINGS:
             failed = self.body(data.get("response") or {}) is Signal.ERROR or kind == "response.failed"
             return Signal.ERROR if failed else Signal.LAST
+        if item := data.get("item"):
+            self._note_item(item)
         if kind == "response.output_item.added":
             empty = data["item"].get("type") == "message" and not data["item"].get("content")
         else:
@@ -36,7 +41,13 @@ class ResponsesClassifier(Classifier):
             )
         if data.get("error") or data.get("status") == "failed":
             return Signal.ERROR
+        for item in data.get("output") or ():
+            self._note_item(item)
         return Signal.LAST if "output" in data else Signal.END
+
+    def _note_item(self, item: Json) -> None:
+        if item.get("type") in _CLIENT_CALLS or item.get("execution") == "client":
+            self.calling = True
 
 
 def _is_empty_text(part: Json) -> bool:
