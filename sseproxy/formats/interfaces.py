@@ -47,11 +47,13 @@ class Signal(IntEnum):
     OPENING = auto()  # says nothing yet
     OUTPUT = auto()
     FINISH = auto()  # the provider has said why it stopped; usage or a terminator may follow
+    MORE = auto()  # output for a choice that had finished
     LAST = auto()  # says why it stopped and ends the stream
     END = auto()  # a terminator that gives no reason
     STRAY = auto()  # another format's terminator
     ERROR = auto()
-    CLOSE = auto()  # nothing more will come
+    CLOSE = auto()  # the provider closed its reply in good order
+    BREAK = auto()  # it broke off, fell silent or became unreadable
 
 
 class Classifier(ABC):

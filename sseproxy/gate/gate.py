@@ -14,6 +14,8 @@ from sseproxy.gate.plan import ReplyPlan
 from sseproxy.gate.stream import ClientStream
 from sseproxy.gate.table import DONE, END, FAIL, FINISHING, OPENING, OUTPUT, TABLE, WAITING
 
+_PADDING = (None, b"null", b'""', b"[]")
+
 
 class Gate:
     def __init__(self, plan: ReplyPlan, stream: ClientStream) -> None:
@@ -45,7 +47,7 @@ class Gate:
         try:
             self._take(self._deframer.feed(piece))
         except ApiError as fault:
-            self._step(Signal.CLOSE, cause=fault)
+            self._step(Signal.BREAK, cause=fault)
 
     def close(self, cause: ApiError | None = None) -> None:
         """Nothing more will come: the provider closed, or `cause` happened."""
@@ -53,7 +55,8 @@ class Gate:
         if self._deframer.repair:
             self._repair(self._deframer.repair)
         self._take(iter(frames))
-        self._step(Signal.CLOSE, cause=cause)
+        broke_off = cause or self._deframer.repair == "partial_frame_dropped"
+        self._step(Signal.BREAK if broke_off else Signal.CLOSE, cause=cause)
 
     def refuse(self, error: ApiError) -> None:
         """The provider answered with an HTTP error."""
@@ -69,7 +72,7 @@ class Gate:
             try:
                 signal = self._signal(frame, data)
             except MISSHAPEN:
-                self._step(Signal.CLOSE, cause=unreadable(self.plan, frame))
+                self._step(Signal.BREAK, cause=unreadable(self.plan, frame))
             else:
                 self._step(signal, frame, data)
 
@@ -86,7 +89,7 @@ class Gate:
             return Signal.CLOSE
         if frame.name == b"error":
             return Signal.ERROR
-        if frame.data is None or frame.name == b"ping":
+        if frame.data in _PADDING or frame.name == b"ping":
             return Signal.OPENING
         raise ValueError("not a JSON object")
 

@@ -2,7 +2,7 @@
 
 from enum import Enum, IntEnum, auto
 
-from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderError
+from sseproxy.core.errors import ApiError, CallerError, GatewayError, Overflow, ProviderError
 from sseproxy.formats.interfaces import Signal
 
 
@@ -10,6 +10,7 @@ class State(IntEnum):
     WAITING = auto()  # no output yet
     OPEN = auto()  # output has come, and the answer is not complete
     FINISHING = auto()  # the answer is complete; usage or a terminator may still come
+    REOPENED = auto()  # output went on after a finish reason, so that reason proves nothing
     DONE = auto()
     FAILED = auto()
 
@@ -22,7 +23,7 @@ class Action(IntEnum):
     FAIL = auto()  # note the error; `sequel` says what follows
 
 
-WAITING, OPEN, FINISHING, DONE, FAILED = State
+WAITING, OPEN, FINISHING, REOPENED, DONE, FAILED = State
 OPENING, OUTPUT, DROP, END, FAIL = Action
 
 # A state that has no row is final: whatever still comes is dropped.
@@ -30,44 +31,65 @@ TABLE: dict[State, dict[Signal, tuple[Action, State]]] = {
     WAITING: {
         Signal.OPENING: (OPENING, WAITING),
         Signal.OUTPUT: (OUTPUT, OPEN),
+        Signal.MORE: (OUTPUT, REOPENED),
         Signal.FINISH: (OUTPUT, FINISHING),  # an empty answer with a reason is an answer
         Signal.LAST: (END, DONE),
         Signal.END: (FAIL, FAILED),  # a terminator alone is not
         Signal.STRAY: (DROP, WAITING),
         Signal.ERROR: (FAIL, FAILED),
         Signal.CLOSE: (FAIL, FAILED),
+        Signal.BREAK: (FAIL, FAILED),
     },
     OPEN: {
         Signal.OPENING: (OPENING, OPEN),
         Signal.OUTPUT: (OUTPUT, OPEN),
+        Signal.MORE: (OUTPUT, REOPENED),
         Signal.FINISH: (OUTPUT, FINISHING),
         Signal.LAST: (END, DONE),
         Signal.END: (END, DONE),  # the format's own terminator vouches for the output before it
         Signal.STRAY: (DROP, OPEN),  # a foreign one does not: gateways append it to cut streams too
         Signal.ERROR: (FAIL, FAILED),
         Signal.CLOSE: (FAIL, FAILED),  # a cut answer never looks finished
+        Signal.BREAK: (FAIL, FAILED),
     },
     FINISHING: {
         Signal.OPENING: (OPENING, FINISHING),
         Signal.OUTPUT: (OUTPUT, OPEN),  # another choice has begun
+        Signal.MORE: (OUTPUT, REOPENED),
         Signal.FINISH: (OUTPUT, FINISHING),
         Signal.LAST: (END, DONE),
         Signal.END: (END, DONE),
         Signal.STRAY: (END, DONE),
         Signal.ERROR: (FAIL, FAILED),
         Signal.CLOSE: (END, DONE),  # only the terminator is missing
+        Signal.BREAK: (END, DONE),
+    },
+    REOPENED: {
+        Signal.OPENING: (OPENING, REOPENED),
+        Signal.OUTPUT: (OUTPUT, REOPENED),
+        Signal.MORE: (OUTPUT, REOPENED),
+        Signal.FINISH: (OUTPUT, REOPENED),
+        Signal.LAST: (END, DONE),
+        Signal.END: (END, DONE),
+        Signal.STRAY: (DROP, REOPENED),
+        Signal.ERROR: (FAIL, FAILED),
+        Signal.CLOSE: (END, DONE),
+        Signal.BREAK: (FAIL, FAILED),
     },
 }
 
 
 class Sequel(Enum):
     NEXT_TARGET = auto()
+    OVERFLOW_TARGETS = auto()
+    ON_CUT = auto()  # what the setting of that name says
     TELL_CLIENT = auto()  # with an HTTP error, or with an error ending once it has a 200
 
 
 # By whose fault it was: what follows before the client has output, and after.
 SEQUELS: dict[type[ApiError], tuple[Sequel, Sequel]] = {
-    ProviderError: (Sequel.NEXT_TARGET, Sequel.TELL_CLIENT),
+    ProviderError: (Sequel.NEXT_TARGET, Sequel.ON_CUT),
+    Overflow: (Sequel.OVERFLOW_TARGETS, Sequel.TELL_CLIENT),
     CallerError: (Sequel.TELL_CLIENT, Sequel.TELL_CLIENT),
     GatewayError: (Sequel.TELL_CLIENT, Sequel.TELL_CLIENT),
 }
