@@ -20,7 +20,7 @@ class Part(Struct, kw_only=True):
 
 
 class Text(Part, kw_only=True):
-    pass
+    phase: str | None = None  # in Responses: commentary, or the final answer
 
 
 class Refusal(Part, kw_only=True):

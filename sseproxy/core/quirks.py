@@ -1,12 +1,12 @@
 """How one provider differs from others that speak the same format. Presets and [providers] fill these in."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct, ValidationError, convert
 
 from sseproxy.core.patterns import matches
-
-Count = Annotated[int, Meta(gt=0)]
+from sseproxy.core.profile import Count as Count
+from sseproxy.core.profile import Profile
 
 _NEWEST_CLAUDE = ("*claude-opus-4-[7-9]*", "*claude-opus-[5-9]*", "*claude-sonnet-[5-9]*", "*claude-haiku-[5-9]*")
 
@@ -21,11 +21,21 @@ class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     short_call_ids: bool = False  # exactly nine letters or digits
     named_call_id_models: tuple[str, ...] = ("*[Kk]imi*",)  # they need `functions.NAME:N` back, however long
     reasoning_content: Literal["given", "always", "never"] = "given"
+    think_tags: bool = False  # a leading <think>…</think> in a translated reply is reasoning
+    profiles: dict[str, dict[str, Any]] = {}  # keys of a `Profile`, by model pattern
     adaptive_thinking_models: tuple[str, ...] = ("*claude-opus-4-6*", "*claude-sonnet-4-6*", *_NEWEST_CLAUDE)
     no_sampling_models: tuple[str, ...] = ("o[1-9]*", "gpt-[5-9]*", *_NEWEST_CLAUDE)
     no_reasoning_models: tuple[str, ...] = ("gpt-[34]*", "*gemini-1.*", "*gemini-2.0*", "*claude-3-[5hos]*")
     project: str | None = None  # Google Cloud
     location: str = "global"
+
+    def __post_init__(self) -> None:
+        for pattern, table in self.profiles.items():
+            try:
+                convert(table, Profile)
+            except ValidationError as error:
+                problem, _, key = str(error).partition(" - at `$")
+                raise ValueError(f'{problem} - at `$.profiles."{pattern}"{key.rstrip("`")}`') from None
 
     def output_cap(self, model: str) -> int | None:
         caps = self.max_output_tokens

@@ -1,0 +1,45 @@
+"""What one model takes. providers/profiles.toml fills this in, and a provider's `profiles` overrides it."""
+
+from collections.abc import Collection
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(gt=0)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Knob = Literal["temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty"]
+Prefill = Literal["no", "plain", "prefix", "partial", "continue_final_message"]
+
+EFFORTS: tuple[str, ...] = get_args(Effort)
+SAMPLING: tuple[str, ...] = get_args(Knob)
+
+
+class Profile(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """The defaults are for a model of no known family."""
+
+    efforts: tuple[Effort, ...] | None = None  # unset: any; empty: the model does not reason
+    thinking: Literal["budget", "adaptive", "level"] = "budget"  # how Anthropic's or Gemini's format asks for it
+    sampling: tuple[Knob, ...] | None = None  # unset: all that the format has
+    forced_tools: Literal["yes", "no", "without_thinking"] = "yes"
+    stop_sequences: bool = True
+    output_schema: Literal["full", "subset", "no"] = "full"
+    max_output_tokens: Count | None = None
+    format: Literal["openai", "responses"] | None = None  # for translated requests, where the provider has both
+    late_system: bool = False  # a system message may come in mid-conversation
+    cache_marks: bool = False  # in Chat Completions, as `cache_control`
+    media_in_results: bool = True  # in Gemini's format
+    prefill: Prefill = "no"  # how the model is asked to go on with a last assistant message
+
+    @property
+    def reasons(self) -> bool:
+        return self.efforts != ()
+
+
+def nearest_effort(wanted: str, allowed: Collection[str]) -> str | None:
+    """The lower of two that are as near. Some reasoning never becomes none."""
+    if wanted in allowed:
+        return wanted
+    choices = [effort for effort in EFFORTS[1:] if effort in allowed]
+    if wanted not in EFFORTS or not choices:
+        return None
+    return min(choices, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))

@@ -1,0 +1,59 @@
+"""Finds a model's profile: the rules of profiles.toml, and over them the provider's own settings."""
+
+import re
+import tomllib
+from functools import cache, lru_cache
+from importlib.resources import files
+
+import msgspec
+
+from sseproxy.config.schema import Provider
+from sseproxy.core.jsontext import Json, without
+from sseproxy.core.patterns import matches
+from sseproxy.core.profile import Profile
+
+_PREFIX = re.compile(r"^(ft:|([a-z-]+\.)+(?=[a-z]))")  # a fine-tuned model's, or Bedrock's region and vendor
+
+
+def profile_for(provider: Provider, model: str) -> Profile:
+    profile = _built_in(provider.preset, model)
+    changes = _from_model_lists(provider, model, profile)
+    if cap := provider.output_cap(model):
+        changes["max_output_tokens"] = cap
+    for pattern, table in provider.profiles.items():
+        if matches(model, [pattern]) or matches(plain_name(model), [pattern]):
+            changes |= {name: tuple(value) if isinstance(value, list) else value for name, value in table.items()}
+    return msgspec.structs.replace(profile, **changes) if changes else profile
+
+
+def plain_name(model: str) -> str:
+    """The name that the model's maker uses, whichever cloud or router serves it."""
+    name = _PREFIX.sub("", model.lower().rpartition("/")[2]).replace("@", "-")
+    return name.replace(".", "-") if "claude" in name else name
+
+
+@cache
+def rules() -> list[Json]:
+    text = files("sseproxy.providers").joinpath("profiles.toml").read_text(encoding="utf-8")
+    return list(tomllib.loads(text)["rule"])
+
+
+@lru_cache(maxsize=1024)
+def _built_in(preset: str | None, model: str) -> Profile:
+    name, settings = plain_name(model), {}
+    for rule in rules():
+        if matches(name, rule.get("models", ["*"])) and matches(preset or "none", rule.get("presets", ["*"])):
+            settings |= without(rule, "models", "presets")
+    return msgspec.convert(settings, Profile)
+
+
+def _from_model_lists(provider: Provider, model: str, profile: Profile) -> Json:
+    """A list that is set names all such models of its provider, so it also speaks of those that it leaves out."""
+    changes: Json = {}
+    if provider.adaptive_thinking_models is not None:
+        changes["thinking"] = "adaptive" if matches(model, provider.adaptive_thinking_models) else "budget"
+    if provider.no_sampling_models is not None:
+        changes["sampling"] = ("seed",) if matches(model, provider.no_sampling_models) else None
+    if provider.no_reasoning_models is not None:
+        changes["efforts"] = () if matches(model, provider.no_reasoning_models) else profile.efforts or None
+    return changes
