@@ -40,7 +40,8 @@ def rules() -> list[Json]:
 
 @lru_cache(maxsize=1024)
 def _built_in(preset: str | None, model: str) -> Profile:
-    name, settings = plain_name(model), {}
+    name = plain_name(model)
+    settings: Json = {}
     for rule in rules():
         if matches(name, rule.get("models", ["*"])) and matches(preset or "none", rule.get("presets", ["*"])):
             settings |= without(rule, "models", "presets")
