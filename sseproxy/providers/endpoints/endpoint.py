@@ -29,6 +29,10 @@ class Endpoint:
     def path(self, asked: ClientRequest, stream: bool) -> str | None:
         return self.paths.get(asked.operation)
 
+    def arrange(self, headers: dict[str, str], body: Json) -> tuple[dict[str, str], Json]:
+        """For a host that takes in the body what the format has in headers."""
+        return headers, body
+
     def body(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
         dropped = self.provider.drop_fields  # from the body, and from what the envelope adds or wraps around it
         return without(self.envelope(without(body, *dropped), asked, stream), *dropped)
