@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sseproxy.ops.ledger.rows import TOKEN_KINDS, Row
+from sseproxy.ops.stderr import STDERR
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -24,16 +25,22 @@ COUNTERS = {
     "requests": ("Requests, by the last provider tried.", ("provider", "format", "status", "ending")),
     "attempts": ("Calls to providers, fallbacks included.", ("provider", "ending")),
     "fallbacks": ("Attempts after which another key or target was tried.", ("provider",)),
+    "resumes": ("Answers that broke off after output, and that a further attempt took over.", ("provider",)),
     "repairs": ("Repairs made to answers.", ("provider", "repair")),
-    "tokens": ("Tokens. input includes cached and cache_write; output, reasoning.", ("provider", "kind")),
+    "tokens": (
+        "Tokens of all attempts. input includes cached and cache_write; output, reasoning.",
+        ("provider", "kind"),
+    ),
     "cost_usd": ("Known cost in US dollars.", ("provider",)),
     "unpriced_requests": ("Requests whose cost is not known in full.", ("provider",)),
     "ledger_dropped_rows": ("Rows dropped because the ledger failed for too long.", ()),
+    "log_dropped_lines": ("Log lines dropped because nothing read the log.", ()),
 }
 GAUGES = {
     "open_streams": "Requests that hold a stream slot.",
     "ledger_failing_workers": "Workers that cannot use the ledger.",
     "ledger_waiting_rows": "Rows that are not written yet.",
+    "reload_failed": "1 if the last reload failed, so that the configuration before it still holds.",
 }
 FIRST_OUTPUT_BOUNDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, math.inf)
 STALE_SECONDS = 30  # a file this old is a dead worker's: its counters stand and its gauges do not
@@ -55,6 +62,10 @@ class Metrics:
         with self._lock:
             self._numbers["open_streams",] += change
 
+    def reloaded(self, ok: bool) -> None:
+        with self._lock:
+            self._numbers["reload_failed",] = float(not ok)
+
     def count(self, rows: list[Row]) -> None:
         with self._lock:
             for row in rows:
@@ -67,6 +78,7 @@ class Metrics:
                 numbers = dict(self._numbers)
             names = ("ledger_failing_workers",), ("ledger_waiting_rows",), ("ledger_dropped_rows",)
             numbers.update(zip(names, map(float, self._ledger_health()), strict=True))
+            numbers["log_dropped_lines",] = STDERR.dropped
             aging = time.monotonic() > self._renew_at and any(numbers.get((name,)) for name in GAUGES)
             if self._file and (numbers != self._published or aging):
                 with suppress(OSError):  # the others keep reading the last file
@@ -116,6 +128,8 @@ class Metrics:
             with suppress(OSError, msgspec.DecodeError):
                 alive = time.time() - file.stat().st_mtime < STALE_SECONDS
                 for each, value in msgspec.json.decode(file.read_bytes(), type=list[tuple[tuple[str, ...], float]]):
+                    if each[0] == "reload_failed":  # every worker knows it, and a dead one's may be out of date
+                        continue
                     if alive or each[0] not in GAUGES:
                         numbers[each] += value
         return numbers
@@ -126,6 +140,8 @@ def _count(row: Row, numbers: Numbers) -> None:
     numbers["requests", provider, row.client_format, str(row.status), row.ending] += 1
     for attempt in row.attempts:
         numbers["attempts", attempt.provider, attempt.ending] += 1
+        if attempt.resumed:
+            numbers["resumes", attempt.provider] += 1
     for attempt in row.attempts[:-1]:
         numbers["fallbacks", attempt.provider] += 1
     for repair in row.repairs:

@@ -1,0 +1,62 @@
+"""Takes things to a receiver that may be slow or gone, without ever making the sender wait."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+BATCH = 256
+
+
+class Spool(Generic[T]):
+    """Its thread runs only while there is work. `put` waits for no lock, so a signal handler may call it."""
+
+    def __init__(self, deliver: Callable[[list[T]], None], *, limit: int, pause: float) -> None:
+        self._deliver, self._limit, self._pause = deliver, limit, pause
+        self._start_afresh()
+
+    def put(self, item: T) -> bool:
+        """False if `limit` items are waiting already, and this one was dropped."""
+        if self._pid != os.getpid():  # the parent delivers what it had queued
+            self._start_afresh()
+        if has_room := len(self._items) < self._limit:
+            self._items.append(item)
+        self._wake()
+        return has_room
+
+    def drain(self, deadline: float) -> None:
+        """Wait for all to be delivered, until `deadline` on the monotonic clock."""
+        while self._pid == os.getpid() and self._items and time.monotonic() < deadline:
+            self._wake()
+            time.sleep(0.005)
+
+    def _start_afresh(self) -> None:
+        self._items: deque[T] = deque()
+        self._running = threading.Lock()
+        self._pid = os.getpid()
+
+    def _wake(self) -> None:
+        if self._items and self._running.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._run, name="sseproxy-spool", daemon=True).start()
+            except RuntimeError:  # out of threads; the next item tries again
+                self._running.release()
+
+    def _run(self) -> None:
+        try:
+            while self._items:
+                # Items leave the queue only once they are delivered, which is what `drain` waits for.
+                batch = [self._items[index] for index in range(min(len(self._items), BATCH))]
+                try:
+                    self._deliver(batch)
+                finally:
+                    for _ in batch:
+                        self._items.popleft()
+                if len(self._items) < BATCH:
+                    time.sleep(self._pause)
+        finally:
+            self._running.release()
+        self._wake()  # for an item that came just before the release
