@@ -2,35 +2,61 @@
 
 msgspec is quick but refuses what real peers send, such as half a surrogate pair at the edge of a delta or a
 log-probability of -Infinity. Such a text goes through the standard library, which keeps those values.
+A request is held to more: a number that would reach the provider as `null`, or not at all, is refused.
 """
 
 import json
+import sys
 from typing import Any
 
 import msgspec
+
+from sseproxy.core.errors import CallerError
+from sseproxy.core.jsonsize import check_size
 
 Json = dict[str, Any]
 Fields = dict[str, msgspec.Raw]  # an object whose values keep their bytes
 
 _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(Fields).decode
+_decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
 _encode = msgspec.json.Encoder().encode
 
 
 def loads(text: bytes | str | msgspec.Raw) -> Any:
+    """`Raw` text is a part of a request."""
     try:
         return _decode(text)
     except ValueError:
+        if isinstance(text, msgspec.Raw):
+            return _loads_request(text)
         return json.loads(text if isinstance(text, str) else str(text, "utf-8", "replace"))
 
 
 def split_object(text: bytes | msgspec.Raw) -> Fields:
+    """The top level of a request."""
     try:
         return _decode_fields(text)
     except ValueError:
-        if not isinstance(value := loads(text), dict):
+        if not isinstance(value := _loads_request(text), dict):
             raise
         return {name: msgspec.Raw(dumps(each)) for name, each in value.items()}
+
+
+def _loads_request(text: bytes | msgspec.Raw) -> Any:
+    return json.loads(str(text, "utf-8", "replace"), parse_int=_whole, parse_float=_finite, parse_constant=_finite)
+
+
+def _whole(digits: str) -> int:
+    _finite(digits)
+    return int(digits)
+
+
+def _finite(digits: str) -> float:
+    if not abs(number := float(digits)) <= sys.float_info.max:
+        shown = digits if len(digits) <= 24 else f"{digits[:20]}..."
+        raise CallerError(400, f"The request holds a number that cannot be carried ({shown}).")
+    return number
 
 
 def dumps(value: Any) -> bytes:
@@ -51,6 +77,16 @@ def as_object(text: bytes | str | msgspec.Raw) -> Json | None:
     except (ValueError, RecursionError):
         return None
     return value if type(value) is dict else None
+
+
+def raw_object(text: str) -> msgspec.Raw | None:
+    """The same for a text in a request, left unparsed: the limits on a request's values do not see into its strings."""
+    data = text.encode(errors="backslashreplace").strip()
+    check_size(data)
+    try:
+        return _decode_raw(data) if data.startswith(b"{") else None
+    except (ValueError, RecursionError):
+        return None if as_object(msgspec.Raw(data)) is None else msgspec.Raw(data)
 
 
 def present(**fields: Any) -> Json:

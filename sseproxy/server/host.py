@@ -1,4 +1,4 @@
-"""What the WSGI server reveals beyond the standard: the client's socket, and that it is shutting down."""
+"""What the WSGI server reveals beyond the standard: the client's socket, its upload, and that it is shutting down."""
 
 import select
 import signal
@@ -6,12 +6,15 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from math import ceil, inf
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
 KILL_MARGIN = 3  # seconds for noticing the signal and writing the error endings
 STALLED = (TimeoutError, BlockingIOError)  # what the two kinds of time-out raise
+_LINGER = "HH" if sys.platform == "win32" else "ii"
 _KERNEL_TIMEOUTS = sys.platform == "linux" and sys.maxsize > 2**32  # where `timeval` is two longs
 
 
@@ -49,6 +52,52 @@ def set_kernel_timeout(sock: socket.socket, seconds: float) -> bool:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
     return True
+
+
+@contextmanager
+def upload_reader(environ: WSGIEnvironment, arrived: Callable[[int], None]) -> Iterator[Callable[[int], bytes]]:
+    """Gives a `read` for the body. `arrived` hears of bytes as they come, and may raise to end the wait for more."""
+    stream = environ["wsgi.input"]
+    reader = getattr(stream, "reader", None) if "gunicorn.socket" in environ else None
+    source: Any = getattr(getattr(reader, "req", reader), "unreader", None)
+    if not hasattr(source, "sock"):
+        yield _Counted(getattr(stream, "read1", stream.read), arrived).recv
+        return
+    # Gunicorn's `read` returns only when it has all that was asked for, so the count is taken below it.
+    sock, source.sock = source.sock, _Counted(source.sock.recv, arrived)
+    try:
+        yield stream.read
+    finally:
+        source.sock = sock
+
+
+class _Counted:
+    def __init__(self, read: Callable[[int], bytes], arrived: Callable[[int], None]) -> None:
+        self._read, self._arrived = read, arrived
+
+    def recv(self, size: int) -> bytes:
+        data = self._read(size)
+        self._arrived(len(data))
+        return data
+
+
+def reset_unless_whole(environ: WSGIEnvironment, writes: Iterator[bytes]) -> Iterator[bytes]:
+    """Over HTTP/1.0 a close ends the body, so until the last write a close must be a reset, even if we are killed."""
+    sock = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+    if environ.get("SERVER_PROTOCOL") != "HTTP/1.0" or not isinstance(sock, socket.socket):
+        return writes
+    return _with_reset(sock, writes)
+
+
+def _with_reset(sock: socket.socket, writes: Iterable[bytes]) -> Iterator[bytes]:
+    _set_reset(sock, True)
+    yield from writes
+    _set_reset(sock, False)
+
+
+def _set_reset(sock: socket.socket, on: bool) -> None:
+    with suppress(OSError):  # the client may be gone
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack(_LINGER, on, 0))
 
 
 class Drain:

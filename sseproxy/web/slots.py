@@ -1,4 +1,7 @@
-"""The requests that are open in this process: at most `max_streams`, and none once the gateway closes."""
+"""The requests that are open in this process: at most `max_streams`, and none once the gateway closes.
+
+Their bodies share one allowance, from their first byte until their answers' first output.
+"""
 
 import threading
 import time
@@ -8,22 +11,28 @@ from sseproxy.core.errors import GatewayError
 from sseproxy.core.record import Record
 from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.observer import Observer
+from sseproxy.server import admission
 
 SLOT_WAIT = 0.05  # a client can be back before its last request has been cleaned up
 CLOSE_WAIT = 3.0  # a thread that is stuck on its client is not waited for longer
+UNCOUNTED_BYTES = 1 << 20  # of each body, so that large requests cannot keep ordinary ones out
 
 
 class Slots:
     def __init__(self, size: int, on_change: Callable[[int], None]) -> None:
         self.free, self.on_change = threading.Semaphore(size), on_change
-        self.open: set[_Slot] = set()
+        self.open: set[Slot] = set()
+        self.pending = _PendingBytes()
 
-    def take(self, exchange: Exchange) -> None:
+    def take(self, exchange: Exchange) -> "Slot":
+        if reason := admission.refusal(len(self.open)):
+            raise _full(reason)
         if not self.free.acquire(timeout=SLOT_WAIT):
-            raise GatewayError(503, "All streams are taken (max_streams). Try again shortly.", retry_after=1)
-        self.open.add(slot := _Slot(self, exchange))
+            raise _full("All streams are taken (max_streams).")
+        self.open.add(slot := Slot(self, exchange))
         exchange.observers.append(slot)
         self.on_change(1)
+        return slot
 
     def end_all(self) -> None:
         """Give each open answer its error ending, and wait for its record."""
@@ -34,13 +43,51 @@ class Slots:
             time.sleep(0.01)
 
 
-class _Slot(Observer):
+class Slot(Observer):
     def __init__(self, slots: Slots, exchange: Exchange) -> None:
-        self._slots, self.caller = slots, exchange.caller
+        self._slots, self._exchange, self.caller = slots, exchange, exchange.caller
+        self._size = self._counted = 0
+
+    def hold(self, size: int) -> None:
+        """Count more bytes of the body, or refuse the request."""
+        self._size += size
+        if (more := self._size - UNCOUNTED_BYTES - self._counted) > 0:
+            self._slots.pending.add(more, self._counted, getattr(self._exchange.server, "max_pending_bytes", 1 << 28))
+            self._counted += more
+
+    def client_told(self, data: bytes) -> None:
+        if self._counted and not self._exchange.asked.fields:  # the exchange has let go of the body
+            self._let_go()
 
     def settled(self) -> None:
+        self._let_go()
         self._slots.free.release()
         self._slots.on_change(-1)
 
     def finished(self, record: Record) -> None:
         self._slots.open.discard(self)
+
+    def _let_go(self) -> None:
+        if self._counted:
+            self._slots.pending.remove(self._counted)
+            self._counted = 0
+
+
+class _PendingBytes:
+    def __init__(self) -> None:
+        self._total, self._lock = 0, threading.Lock()
+
+    def add(self, size: int, own: int, limit: int) -> None:
+        """A request that is alone always fits, or it could never be served."""
+        with self._lock:
+            if self._total + size > limit and self._total > own:
+                raise _full("Too many large requests are under way (max_pending_bytes).")
+            self._total += size
+
+    def remove(self, size: int) -> None:
+        with self._lock:
+            self._total -= size
+
+
+def _full(reason: str) -> GatewayError:
+    return GatewayError(503, f"{reason} Try again shortly.", retry_after=1)

@@ -15,6 +15,9 @@ class _Handler(WSGIRequestHandler):
     def log_request(self, *args: Any, **kwargs: Any) -> None:
         """The gateway logs each request itself, and a URL may hold a key."""
 
+    def log_error(self, format: str, *args: Any) -> None:
+        """Its complaint about a malformed request would quote the request."""
+
 
 @contextmanager
 def serving(app: WSGIApplication, host: str = "127.0.0.1", port: int = 0) -> Iterator[int]:
