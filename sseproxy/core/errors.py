@@ -28,6 +28,7 @@ class ApiError(Exception):
         # The provider's own error JSON, which a client of the same family gets unchanged.
         self.family: str | None = None
         self.raw = b""
+        self.body = ""  # all that the provider said, as JSON text if it was JSON; never for a client or a record
 
     @property
     def overflow(self) -> bool:
@@ -35,6 +36,9 @@ class ApiError(Exception):
 
     def scrub(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
+            self.body = self.body.replace(secret, "[redacted]")
+            if secret in self.body.replace("\\", ""):  # escaped, in JSON inside JSON
+                self.body = ""
             if secret in self.message or secret.encode() in self.raw.replace(b"\\/", b"/"):
                 self.message = self.message.replace(secret, "[redacted]")
                 self.family, self.raw, self.code, self.param = None, b"", None, None

@@ -64,6 +64,7 @@ class Classifier(ABC):
 
     def __init__(self, choices: int) -> None:
         self.choices = choices
+        self.calling = False  # a call of one of the client's tools has begun
         self.tokens: Tokens | None = None
         self.billing: Billing | None = None
         self.repairs: list[str] = []  # what was odd about the reply, by its name in gate/repairs.py
