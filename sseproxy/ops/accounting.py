@@ -4,19 +4,26 @@ import logging
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sseproxy.config import Config
+from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
-from sseproxy.core.record import Record
+from sseproxy.core.record import Attempt, Record, Tokens
 from sseproxy.ops.ledger.interface import LedgerError, WrongLedger, ledger_at, locate
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.server.folder import shared_folder
 
 if TYPE_CHECKING:
+    from sseproxy.ops.limits import Use
     from sseproxy.ops.recorder import Recorder
 
 log = logging.getLogger("sseproxy")
+
+
+def has_budget(limits: ClientKey) -> bool:
+    return not (limits.tokens_per_day is None and limits.usd_per_day is None and limits.usd_per_month is None)
 
 
 class Accounting:
@@ -43,32 +50,47 @@ class Accounting:
             ledger.close()
 
     def start(self) -> None:
-        self._recorder()
+        self.recorder()
 
-    def admit(self, key: str) -> None:
-        """Raises a 429 if the named key has reached one of its limits."""
-        if limits := self._config.keys.get(key):
-            self._recorder().admit(key, limits)
+    def admit(self, key: str, limits: ClientKey | None = None) -> None:
+        """Before the body is read: counts the request, or raises a 429 if the key has reached one of its limits."""
+        limits = limits or self._config.keys.get(key)
+        if limits and (limits.requests_per_minute or has_budget(limits)):
+            self.recorder().limits.admit(key, limits)
+
+    def reserve(self, request_id: str, key: str, limits: ClientKey, provider: str, model: str, most: Tokens) -> None:
+        """Once the body is known: sets aside what `most` would cost at this target, or raises a 429.
+
+        The request's record gives the reservation back.
+        """
+        if has_budget(limits):
+            expected = Attempt(provider=provider, model=model, tokens=most)
+            self.recorder().limits.reserve(request_id, key, limits, expected)
+
+    def use_of(self, keys: Sequence[str]) -> dict[str, "Use"]:
+        return self.recorder().limits.use_of(keys)
 
     def add_streams(self, change: int) -> None:
-        self._recorder().metrics.add_streams(change)
+        self.recorder().metrics.add_streams(change)
 
-    def record(self, record: Record) -> None:
+    def record(self, record: Record, *, wait_for_price: bool = False) -> Record:
+        """Returns it with its costs. They stay unknown if a list price must be fetched and the caller will not wait."""
         try:
-            self._recorder().add(record)
+            return self.recorder().add(record, wait_for_price)
         except Exception:
             log.exception("Request %s could not be recorded", record.id)
+            return record
 
     def page(self, base_url: str) -> str:
         from sseproxy.ops import page
 
-        recorder = self._recorder()
+        recorder = self.recorder()
         recorder.flush()
         streams = recorder.metrics.open_streams()
         return page.render(self._config, recorder.journal, self._cooldowns.cooling(), streams, base_url)
 
     def metrics(self) -> tuple[bytes, str]:
-        recorder = self._recorder()
+        recorder = self.recorder()
         recorder.settle()
         return recorder.metrics.exposition()
 
@@ -83,7 +105,7 @@ class Accounting:
         if recorder := self._recorders.get(os.getpid()):
             recorder.close()
 
-    def _recorder(self) -> "Recorder":
+    def recorder(self) -> "Recorder":
         return self._recorders.get(os.getpid()) or self._start(os.getpid())
 
     def _start(self, pid: int) -> "Recorder":

@@ -2,28 +2,97 @@
 
 import math
 import time
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ApiError, CallerError
+from sseproxy.core.record import Attempt
+from sseproxy.ops.costs import Costs
 from sseproxy.ops.journal import Journal
-from sseproxy.ops.ledger.totals import DAY, day_of, month_of
+from sseproxy.ops.ledger.rows import Charge, bounded, counts
+from sseproxy.ops.ledger.totals import DAY, Meter, Meters, meters_of, on_meters
+from sseproxy.ops.tab import NOTHING
+
+# Seconds between tries for a budget that is only reserved. A request that has just ended, perhaps in another
+# worker, gives its reservation back within their sum.
+PAUSES = (0.02, 0.1, 0.3)
 
 
-def has_budget(limits: ClientKey) -> bool:
-    return limits.tokens_per_day is not None or limits.usd_per_month is not None
+class Use(NamedTuple):
+    """What a key's budgets have been charged, with estimates for what providers did not report."""
+
+    usd_this_month: float
+    usd_today: float
+    tokens_today: int
 
 
-def enforce(key: str, limits: ClientKey, journal: Journal) -> None:
-    """The longest wait is tested first, and the rate last so that a refused request does not count."""
-    now = time.time()
-    # Rounded, because ten dimes in floating point fall short of a dollar.
-    if (usd := limits.usd_per_month) is not None and round(journal.spent((month_of(now), key)), 9) >= usd:
-        raise _refusal(key, f"usd_per_month = {usd:.10g}", "insufficient_quota", _next_month(now) - now)
-    if (tokens := limits.tokens_per_day) and journal.spent((day_of(now), key)) >= tokens:
-        raise _refusal(key, f"tokens_per_day = {tokens}", "insufficient_quota", DAY - now % DAY)
-    if (rate := limits.requests_per_minute) and (wait := journal.admit(key, rate)):
-        raise _refusal(key, f"requests_per_minute = {rate}", "rate_limit_exceeded", wait)
+class _Budget(NamedTuple):
+    name: str
+    limit: float
+    meter: Meter
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.limit:.15g}"
+
+
+class Limits:
+    """`settle` brings the journal the requests that have just ended, so that they count."""
+
+    def __init__(self, journal: Journal, costs: Costs, settle: Callable[[], None]) -> None:
+        self._journal, self._costs, self._settle = journal, costs, settle
+
+    def admit(self, key: str, limits: ClientKey) -> None:
+        """The rate is tested last, so that a request which a spent budget refuses does not count."""
+        if budgets := _budgets(key, limits, time.time()):
+            self._settle()
+            self._refuse_if_spent(key, budgets, fresh=False)
+        if (rate := limits.requests_per_minute) and (wait := self._journal.admit(key, rate)):
+            raise _refusal(key, f"requests_per_minute = {rate}", "rate_limit_exceeded", wait)
+
+    def reserve(self, request_id: str, key: str, limits: ClientKey, expected: Attempt) -> None:
+        """Lets a request in while what is spent and reserved is under each budget."""
+        now = time.time()
+        in_dollars = limits.usd_per_day is not None or limits.usd_per_month is not None
+        usd = self._costs.of(expected, now, wait=True) if in_dollars else None
+        charge = Charge(sum(counts(bounded(expected.tokens))[:2]), usd or 0.0)
+        budgets = _budgets(key, limits, now)
+        ceilings = {each.meter: each.limit for each in budgets}
+        amounts = {meter: amount for meter, amount in on_meters(key, now, charge) if meter in ceilings}
+        for pause in (*PAUSES, 0):
+            if self._journal.reserve(request_id, ceilings, amounts):
+                return
+            self._refuse_if_spent(key, budgets, fresh=True)
+            time.sleep(pause)
+            self._settle()
+        named = " or ".join(map(str, budgets))
+        message = f"Requests in progress have reserved what the key {key!r} has left of {named}. Try again as they end."
+        raise CallerError(429, message, code="rate_limit_exceeded", retry_after=1)
+
+    def use_of(self, keys: Sequence[str]) -> dict[str, Use]:
+        self._settle()
+        now = time.time()
+        meters = {key: meters_of(key, now) for key in keys}
+        spent = self._journal.spent([meter for each in meters.values() for meter in each], fresh=True)
+        return {
+            key: Use(round(spent[month], 9), round(spent[day], 9), round(spent[tokens]))
+            for key, (month, day, tokens) in meters.items()
+        }
+
+    def _refuse_if_spent(self, key: str, budgets: list[_Budget], *, fresh: bool) -> None:
+        spent = self._journal.spent([each.meter for each in budgets], fresh=fresh)
+        for budget in budgets:
+            if spent[budget.meter] >= budget.limit - NOTHING:
+                now = time.time()
+                wait = _next_month(now) - now if budget.name == "usd_per_month" else DAY - now % DAY
+                raise _refusal(key, str(budget), "insufficient_quota", wait)
+
+
+def _budgets(key: str, limits: ClientKey, now: float) -> list[_Budget]:
+    """The one with the longest wait comes first."""
+    named = zip(Meters._fields, meters_of(key, now), strict=True)
+    return [_Budget(name, limit, meter) for name, meter in named if (limit := getattr(limits, name)) is not None]
 
 
 def _next_month(now: float) -> float:

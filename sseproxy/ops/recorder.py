@@ -7,17 +7,17 @@ from collections import deque
 from pathlib import Path
 
 from sseproxy.config import Config
-from sseproxy.config.schema import ClientKey
 from sseproxy.core.record import Record
+from sseproxy.ops.costs import Costs
 from sseproxy.ops.journal import Journal
 from sseproxy.ops.ledger.interface import Location
-from sseproxy.ops.ledger.rows import row_of
-from sseproxy.ops.limits import enforce, has_budget
+from sseproxy.ops.limits import Limits
 from sseproxy.ops.metrics import Metrics
-from sseproxy.ops.prices import NotLookedUp, Prices
+from sseproxy.ops.prices import NotLookedUp
 from sseproxy.routing.cooldowns import Cooldowns
 
 INTERVAL = 0.25  # seconds between writes: what `kill -9` can lose, and how late other workers learn of spend
+CATCHING_UP = 0.02  # the same while the index is far behind, as after an upgrade
 
 log = logging.getLogger("sseproxy")
 
@@ -26,7 +26,9 @@ class Recorder:
     def __init__(self, config: Config, location: Location, cooldowns: Cooldowns, folder: Path | None) -> None:
         self.journal = Journal(location)
         self.metrics = Metrics(folder, self.journal.health)
-        self.configure(config)
+        self._costs = Costs(config)
+        self._retention_days = config.server.retention_days
+        self.limits = Limits(self.journal, self._costs, self.settle)
         self._cooldowns = cooldowns
         self._cooled: deque[tuple[str, float]] = deque(maxlen=10_000)
         self._adopted: dict[str, float] = {}
@@ -41,18 +43,19 @@ class Recorder:
         self._thread.start()
 
     def configure(self, config: Config) -> None:
-        self._prices = Prices(config)
+        self._costs.configure(config)
         self._retention_days = config.server.retention_days
 
-    def add(self, record: Record) -> None:
-        self._queue.append(record)
-        if self._stop.is_set():  # a request that outlived the thread
-            self._finish()
-
-    def admit(self, key: str, limits: ClientKey) -> None:
-        if has_budget(limits):
-            self.settle()  # so that a request which has just ended counts
-        enforce(key, limits, self.journal)
+    def add(self, record: Record, wait_for_price: bool) -> Record:
+        try:
+            record = self._costs.priced(record, wait=wait_for_price)
+        except NotLookedUp:
+            pass  # the thread prices it
+        finally:
+            self._queue.append(record)
+            if self._stop.is_set():  # a request that outlived the thread
+                self._finish()
+        return record
 
     def settle(self) -> None:
         """Price and count what is queued. This waits for no file, server or price look-up."""
@@ -61,21 +64,21 @@ class Recorder:
             for _ in range(len(self._queue)):
                 record = self._queue.popleft()
                 try:
-                    row = row_of(record)
-                    row.usd = self._prices.cost(row)
-                    rows.append(row)
+                    rows.append(self._costs.row(record))
                 except NotLookedUp:
                     self._queue.append(record)
                 except Exception:
                     log.exception("Request %s could not be recorded", record.id)
-            self.metrics.count(rows)
-            self.journal.add(rows)
+                    self.journal.release(record.id)
+            if rows:
+                self.journal.add(rows)
+                self.metrics.count(rows)
 
     def flush(self) -> None:
         with self._flushing:
             self.settle()
             self.journal.write()
-            if self._prices.look_up():
+            if self._costs.look_up():
                 self.settle()
                 self.journal.write()
 
@@ -87,14 +90,16 @@ class Recorder:
 
     def _run(self) -> None:
         while True:
+            behind = False
             try:
                 self.flush()
                 self._share_cooldowns()
+                behind = self.journal.index()
                 self.journal.prune(self._retention_days)
                 self.metrics.publish()
             except Exception:
                 log.exception("Recording failed")
-            if self._stop.wait(INTERVAL):
+            if self._stop.wait(CATCHING_UP if behind else INTERVAL):
                 return self._finish()
 
     def _share_cooldowns(self) -> None:
@@ -110,7 +115,7 @@ class Recorder:
     def _finish(self) -> None:
         self.settle()
         while self._queue:
-            self._prices.look_up()
+            self._costs.look_up()
             self.settle()
         self.journal.close()
         self.metrics.publish()

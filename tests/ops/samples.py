@@ -20,7 +20,7 @@ USD = 0.1  # what TOKENS cost at the provider "paid"
 HOSTILE = ["<script>document.title='ran'</script>", "=cmd()", '"}\n\x1b[2J\0', "'); DROP TABLE requests; --"]
 
 
-def record(model="m", provider="paid", ending="clean", **fields):
+def record(model="m", provider="paid", ending="clean", tokens=TOKENS, **fields):
     usual = {
         "id": os.urandom(8).hex(),
         "started_at": time.time(),
@@ -29,15 +29,17 @@ def record(model="m", provider="paid", ending="clean", **fields):
         "key": "team",
         "attempts": [Attempt(provider=provider, model=model, status=200, ending=ending, seconds=0.5)],
         "status": 200,
-        "tokens": TOKENS,
         "first_output_seconds": 0.2,
         "seconds": 0.5,
     }
-    return Record(model=model, ending=ending, **usual | fields)
+    made = Record(model=model, ending=ending, tokens=tokens, **usual | fields)
+    if made.attempts and not any(each.tokens for each in made.attempts):
+        made.attempts = [*made.attempts[:-1], replace(made.attempts[-1], tokens=tokens)]
+    return made
 
 
 def row(*arguments, usd=USD, **fields):
-    return replace(row_of(record(*arguments, **fields)), usd=usd)
+    return row_of(record(*arguments, usd=usd, **fields), usd or 0)
 
 
 def config(ledger, *, server=(), prices=(), **limits):

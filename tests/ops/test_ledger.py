@@ -97,7 +97,7 @@ def test_retention_is_a_setting(operations, file, monkeypatch):
 
 
 def test_writers_that_start_together_share_one_ledger(location, monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite.TIMEOUT", 30)
+    monkeypatch.setattr("sseproxy.ops.ledger.sqlite_file.TIMEOUT", 30)
 
     def work(_):
         with closing(ledger_at(location)) as ledger:
@@ -159,7 +159,7 @@ def test_sql_can_read_the_rows_by_column(operations, file):
 @pytest.mark.parametrize(
     ("start", "change", "problem"),
     [
-        (VERSION_1.read_bytes(), "PRAGMA user_version = 2", "has format 2.*upgrade sseproxy"),
+        (VERSION_1.read_bytes(), "PRAGMA user_version = 3", "has format 3.*upgrade sseproxy"),
         (b"", "CREATE TABLE customers (name)", "not an sseproxy ledger"),
         (b"some notes of mine\n" * 50, None, "not an sseproxy ledger"),
     ],
@@ -187,8 +187,8 @@ def test_a_missing_folder_is_refused(operations, tmp_path):
 def test_redis_of_a_newer_format_is_refused(redis_server):
     with closing(ledger_at(redis_server.address)) as ledger, redis_server.client() as server:
         ledger.append([row()])
-        assert server.set("sseproxy:version", 2, get=True) == "1"
-    with pytest.raises(WrongLedger, match="has format 2"):
+        assert server.set("sseproxy:version", 3, get=True) == "2"
+    with pytest.raises(WrongLedger, match="has format 3"):
         stored(redis_server.address)
 
 

@@ -101,9 +101,8 @@ def heavy():
 config = Config.from_dict({"providers": {"openai": {"api_key_env": "TEAM_KEY"}}})
 ops = Accounting(config, Cooldowns(), standalone=True)
 print(heavy())
-attempts = [Attempt(provider="openai", model="gpt-5")]
-tokens = Tokens(input=9)
-ops.record(Record(id="1", started_at=1.77e9, client_format="openai", attempts=attempts, tokens=tokens))
+attempts = [Attempt(provider="openai", model="gpt-5", tokens=Tokens(input=9))]
+ops.record(Record(id="1", started_at=1.77e9, client_format="openai", attempts=attempts))
 ops.close()
 print(heavy())
 """

@@ -15,7 +15,7 @@ from tests.support.serve import run_python
 
 @pytest.fixture
 def outage(request, location, monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite.TIMEOUT", 0.2)
+    monkeypatch.setattr("sseproxy.ops.ledger.sqlite_file.TIMEOUT", 0.2)
 
     @contextmanager
     def locked():

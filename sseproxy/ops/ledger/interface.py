@@ -12,12 +12,17 @@ from sseproxy.config.schema import DEFAULT_LEDGER, Server
 from sseproxy.core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from sseproxy.ops.ledger.rows import Row
+    from sseproxy.ops.ledger.rows import Entry, Row
+    from sseproxy.ops.ledger.search import IndexUpdate
     from sseproxy.ops.ledger.totals import Cutoffs, Meter, Series, Totals
 
-VERSION = 1  # of the stored format
+VERSION = 2  # of the stored format
 TIMEOUT = 2.0  # seconds to wait for a locked file or a silent server
 MINUTE = 60.0
+HOLD_SECONDS = 30.0  # a hold that is not renewed lapses, so a killed worker blocks no budget for long
+NEWEST = 2**63 - 1  # a position after every row's
+MAX_PROBES = 20_000  # index entries that one call looks at
+PRUNE_ROWS = 1000  # at a time, so that no request waits long for the ledger
 
 _REDIS_URL = re.compile(r"rediss?://([\w.-]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?", re.ASCII)
 
@@ -30,21 +35,53 @@ class WrongLedger(LedgerError):
     """Waiting will not help: it is missing, something else, or of a newer format."""
 
 
+class Claim(NamedTuple):
+    """One process's request to hold part of a budget."""
+
+    meter: Meter
+    room: float  # what is spent, and what other processes hold, must stay under this
+    hold: float  # all that this process will then hold
+
+
 class Ledger(Protocol):
     """For one thread at a time. Each method connects if it has to, and raises only `LedgerError`."""
 
-    def append(self, rows: Sequence[Row]) -> None:
-        """Store the rows with their totals, all or none. After a failure, pass the same rows again."""
+    def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
+        """Store the rows with their totals, and set this writer's holds. After a failure, pass the same rows again."""
+
+    def reserve(self, claims: Sequence[Claim]) -> bool:
+        """Set this writer's holds if every claim has room, and otherwise none."""
 
     def admit(self, key: str, per_minute: int) -> float:
         """Count a request and return 0, or return the seconds until the last minute has room for it."""
 
     def spent(self, meter: Meter) -> float: ...
 
+    def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
+        """What is spent on each meter, in one query."""
+
     def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
-        """Sums over the periods from `since` to `until` inclusive, grouped by some of `totals.LABELS`."""
+        """Sums over the periods from `since` to `until` inclusive, grouped by some of the series' labels."""
 
     def recent(self, count: int) -> list[Row]: ...
+
+    def entries(self, count: int, after: int = 0, before: int = NEWEST, *, oldest_first: bool = False) -> list[Entry]:
+        """The newest or oldest rows between two positions. A later row has a higher position."""
+
+    def marked(self, marks: Sequence[int], count: int, before: int) -> tuple[list[Entry], int | None]:
+        """The newest indexed rows that have all these marks, and the position to go on from if there may be more."""
+
+    def indexed_to(self) -> int:
+        """The position of the last row that the index covers."""
+
+    def index(self, update: IndexUpdate) -> bool:
+        """Apply all of it, or nothing and return False if another writer has come first."""
+
+    def note(self, name: str) -> str | None:
+        """A short text that all workers share."""
+
+    def amend(self, name: str, old: str | None, new: str) -> bool:
+        """Replace a note, unless another writer has changed it from `old`."""
 
     def swap_cooldowns(self, ours: Mapping[str, float]) -> dict[str, float]:
         """Share these due times, and return all that other machines can see."""

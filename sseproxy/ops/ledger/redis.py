@@ -4,141 +4,164 @@ import hashlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
 import msgspec
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from msgspec.json import encode
+from redis.exceptions import NoScriptError
 
-from sseproxy.ops.ledger.interface import (
-    MINUTE,
-    TIMEOUT,
-    VERSION,
-    LedgerError,
-    RedisAddress,
-    WrongLedger,
-    check_version,
-)
-from sseproxy.ops.ledger.rows import Row
-from sseproxy.ops.ledger.totals import LABELS, Cutoffs, Meter, Series, Totals, added, metered, tally
+from sseproxy.ops.ledger import redis_scripts as scripts
+from sseproxy.ops.ledger.interface import NEWEST, PRUNE_ROWS, VERSION, Claim, RedisAddress, check_version
+from sseproxy.ops.ledger.redis_connection import RedisConnection
+from sseproxy.ops.ledger.rows import Entry, Row
+from sseproxy.ops.ledger.search import IndexUpdate, marks_of
+from sseproxy.ops.ledger.totals import ATTRIBUTED_LABELS, Cutoffs, Meter, Series, Totals, added, metered, tally
 
-# A period's totals or meters are one hash, whose fields and values are JSON arrays.
-# A batch may have been stored although its reply was lost. Each writer's last digest keeps it from doubling.
-_APPEND = f"""
-local writer, digest, rows, sums = KEYS[1], ARGV[1], cjson.decode(ARGV[2]), cjson.decode(ARGV[3])
-if redis.call('SET', writer, digest, 'EX', 604800, 'GET') == digest then return end
-redis.call('SETNX', 'sseproxy:version', {VERSION})
-for _, row in ipairs(rows) do redis.call('XADD', 'sseproxy:requests', '*', 'row', row) end
-for _, sum in ipairs(sums) do
-    local series, period, field, amounts = unpack(sum)
-    local hash = 'sseproxy:' .. series .. ':' .. period
-    local old = cjson.decode(redis.call('HGET', hash, field) or '[]')
-    for i, amount in ipairs(amounts) do amounts[i] = string.format('%.17g', amount + (old[i] or 0)) end
-    redis.call('HSET', hash, field, '[' .. table.concat(amounts, ',') .. ']')
-    redis.call('SADD', 'sseproxy:' .. series, period)
-end
-"""
+_REQUESTS = "sseproxy:requests"
+_PER_MILLISECOND = 10**6  # a stream's id, MILLISECONDS-NUMBER, is one position
 
-# One text is read many times faster than a reply of thousands of parts.
-_READ_HASH = "return '[' .. table.concat(redis.call('HGETALL', KEYS[1]), ',') .. ']'"
+_ROW = msgspec.json.Decoder(Row)
 _ARRAYS = msgspec.json.Decoder(list[tuple[Any, ...]])  # the garbage collector would go through lists again and again
-
-# The list holds the times of a key's latest admissions, newest first, by the server's clock.
-_ADMIT = f"""
-local clock, last = redis.call('TIME'), ARGV[1]
-local now = clock[1] + clock[2] / 1e6
-local age = now - (redis.call('LINDEX', KEYS[1], last) or 0)
-if math.abs(age) < {MINUTE} then return tostring({MINUTE} - age) end
-redis.call('LPUSH', KEYS[1], now)
-while now - redis.call('LINDEX', KEYS[1], -1) > {MINUTE} do redis.call('RPOP', KEYS[1]) end
-redis.call('EXPIRE', KEYS[1], {MINUTE:.0f})
-return '0'
-"""
 
 
 class RedisLedger:
     def __init__(self, address: RedisAddress) -> None:
-        self._address = address
-        self._writer = f"sseproxy:writer:{os.urandom(8).hex()}"
-        self._client: Any = None
+        def check(server: Any) -> None:
+            check_version(address, int(server.get("sseproxy:version") or VERSION))
 
-    def append(self, rows: Sequence[Row]) -> None:
-        encode = msgspec.json.encode
-        parts = [*tally(rows).items(), *((("meters", *meter), [n]) for meter, n in metered(rows).items())]
-        sums = [(series, period, encode(labels).decode(), n) for (series, period, *labels), n in parts]
+        self._connection = RedisConnection(address, check)
+        self._writer = os.urandom(8).hex()
+
+    def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
         batch = encode([encode(row).decode() for row in rows])
-        with self._server() as server:
-            server.eval(_APPEND, 1, self._writer, hashlib.sha256(batch).hexdigest(), batch, encode(sums))
+        totals = [(series, period, _field(*labels), n) for (series, period, *labels), n in tally(rows).items()]
+        sums = encode([*totals, *_meter_sums(metered(rows))])
+        held = encode([(period, _field(key), amount) for (period, key), amount in holds])
+        self._run(scripts.APPEND, self._writer, hashlib.sha256(batch).hexdigest(), batch, sums, held)
+
+    def reserve(self, claims: Sequence[Claim]) -> bool:
+        given = encode([(period, _field(key), hold, room) for (period, key), room, hold in claims])
+        return bool(self._run(scripts.RESERVE, self._writer, given))
 
     def admit(self, key: str, per_minute: int) -> float:
-        with self._server() as server:
-            return float(server.eval(_ADMIT, 1, f"sseproxy:admissions:{key}", min(per_minute, 2**62) - 1))
+        return float(self._run(scripts.ADMIT, key, min(per_minute, 2**62) - 1))
 
     def spent(self, meter: Meter) -> float:
-        period, key = meter
-        with self._server() as server:
-            found = server.hget(f"sseproxy:meters:{period}", msgspec.json.encode([key]))
-            return float(msgspec.json.decode(found)[0]) if found else 0
+        return self.balances([meter])[meter]
+
+    def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
+        found = _ARRAYS.decode(self._run(scripts.BALANCES, encode([(period, _field(key)) for period, key in meters])))
+        return {meter: amount for meter, (amount,) in zip(meters, found, strict=True)}
 
     def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
-        group_of = itemgetter(*map(LABELS.index, by))
+        group_of = itemgetter(*map(ATTRIBUTED_LABELS.index, by))
         parts = defaultdict(list)
-        with self._server() as server:
-            for period in server.smembers(f"sseproxy:{series}"):
-                if since <= period <= until:
-                    found = _ARRAYS.decode(server.eval(_READ_HASH, 1, f"sseproxy:{series}:{period}"))
-                    for labels, amounts in zip(found[::2], found[1::2], strict=True):
-                        parts[group_of((period, *labels))].append(amounts)
+        with self._connection.opened() as server:
+            periods = [period for period in server.smembers(f"sseproxy:{series}") if since <= period <= until]
+        for period in periods:
+            for labels, amounts in self._hash(f"sseproxy:{series}:{period}").items():
+                parts[group_of((period, *labels))].append(amounts)
         return {(group,) if len(by) == 1 else group: added(each) for group, each in parts.items()}
 
     def recent(self, count: int) -> list[Row]:
-        with self._server() as server:
-            entries = server.xrevrange("sseproxy:requests", count=count)
-        return [msgspec.json.decode(fields["row"], type=Row) for _, fields in entries]
+        return [row for _, row in self.entries(count)]
+
+    def entries(self, count: int, after: int = 0, before: int = NEWEST, *, oldest_first: bool = False) -> list[Entry]:
+        with self._connection.opened() as server:
+            read = server.xrange if oldest_first else server.xrevrange
+            return _entries(read(_REQUESTS, min=_stream_id(after + 1), max=_stream_id(before - 1), count=count))
+
+    def marked(self, marks: Sequence[int], count: int, before: int) -> tuple[list[Entry], int | None]:
+        found, older = self._run(scripts.MARKED, encode([f"{mark:014x}" for mark in marks]), count, f"{before:019}")
+        with self._connection.opened() as server, server.pipeline(transaction=False) as reads:
+            for stream_id in map(_stream_id, map(int, found)):
+                reads.xrange(_REQUESTS, stream_id, stream_id)
+            return [entry for each in reads.execute() for entry in _entries(each)], int(older) or None
+
+    def indexed_to(self) -> int:
+        with self._connection.opened() as server:
+            return int(server.get("sseproxy:indexed") or 0)
+
+    def index(self, update: IndexUpdate) -> bool:
+        members, sums = encode(_members(update.marks)), encode(_meter_sums(update.meters))
+        return bool(self._run(scripts.INDEX, update.after, update.to, members, sums))
+
+    def note(self, name: str) -> str | None:
+        with self._connection.opened() as server:
+            text: str | None = server.hget("sseproxy:notes", name)
+        return text
+
+    def amend(self, name: str, old: str | None, new: str) -> bool:
+        return bool(self._run(scripts.AMEND, name, old or "", new))
 
     def swap_cooldowns(self, ours: Mapping[str, float]) -> dict[str, float]:
-        with self._server() as server:
+        with self._connection.opened() as server:
             if ours:
                 server.zadd("sseproxy:cooldowns", ours, gt=True)
                 server.zremrangebyscore("sseproxy:cooldowns", 0, time.time())
             return dict(server.zrangebyscore("sseproxy:cooldowns", time.time(), "+inf", withscores=True))
 
     def prune(self, cutoffs: Cutoffs) -> bool:
-        with self._server() as server:
-            server.xtrim("sseproxy:requests", minid=int(cutoffs.requests * 1000), approximate=False)
+        old = self.entries(PRUNE_ROWS, before=int(cutoffs.requests * 1000) * _PER_MILLISECOND or 1, oldest_first=True)
+        with self._connection.opened() as server:
+            if old:
+                server.zrem("sseproxy:marks", *_members(marks_of(old)))
+                server.xtrim(_REQUESTS, minid=_stream_id(old[-1][0] + 1), approximate=False)
             for series, oldest in (*cutoffs.periods.items(), ("meters", cutoffs.meters)):
-                if old := [period for period in server.smembers(f"sseproxy:{series}") if period < oldest]:
-                    server.unlink(*(f"sseproxy:{series}:{period}" for period in old))
-                    server.srem(f"sseproxy:{series}", *old)
-        return True
+                if periods := [period for period in server.smembers(f"sseproxy:{series}") if period < oldest]:
+                    server.unlink(*(f"sseproxy:{series}:{period}" for period in periods))
+                    server.srem(f"sseproxy:{series}", *periods)
+        return len(old) < PRUNE_ROWS
 
     def close(self) -> None:
-        if self._client:
-            self._client.connection_pool.disconnect()
-            self._client = None
+        self._connection.close()
 
-    @contextmanager
-    def _server(self) -> Iterator[Any]:
-        try:
-            yield self._client or self._connect()
-        except redis.AuthenticationError:
-            raise WrongLedger(f"{self._address} refused the login; check ledger_password_env") from None
-        except (redis.RedisError, OSError, ValueError) as error:
-            raise LedgerError(f"{self._address}: {error}") from None
+    def _run(self, script: str, *arguments: bytes | str | int) -> Any:
+        with self._connection.opened() as server:
+            try:
+                return server.evalsha(_sha(script), 0, *arguments)
+            except NoScriptError:
+                return server.eval(script, 0, *arguments)
 
-    def _connect(self) -> Any:
-        client: Any = redis.Redis.from_url(
-            self._address.url,
-            password=self._address.password,
-            socket_timeout=TIMEOUT,
-            socket_connect_timeout=TIMEOUT,
-            retry=Retry(NoBackoff(), 0),  # the journal decides when to try again
-            decode_responses=True,
-        )
-        check_version(self._address, int(client.get("sseproxy:version") or VERSION))
-        self._client = client
-        return client
+    def _hash(self, name: str) -> dict[tuple[Any, ...], tuple[Any, ...]]:
+        """Read in parts, since one with a field for each end user would hold up the server."""
+        fields: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        cursor = None
+        while cursor != "0":
+            cursor, text = self._run(scripts.SCAN_HASH, name, cursor or "0")
+            found = _ARRAYS.decode(text)
+            fields.update(zip(found[::2], found[1::2], strict=True))
+        return fields
+
+
+@cache
+def _sha(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+
+
+def _field(*labels: str) -> str:
+    return encode(labels).decode()
+
+
+def _meter_sums(amounts: Mapping[Meter, float]) -> list[tuple[str, str, str, list[float]]]:
+    return [("meters", period, _field(key), [amount]) for (period, key), amount in amounts.items()]
+
+
+def _members(marks: Iterable[tuple[int, int]]) -> list[str]:
+    return [f"{mark:014x}{position:019}" for mark, position in marks]
+
+
+def _stream_id(position: int) -> str:
+    milliseconds, number = divmod(position, _PER_MILLISECOND)
+    return f"{milliseconds}-{number}"
+
+
+def _entries(found: Iterable[tuple[str, dict[str, str]]]) -> list[Entry]:
+    entries = []
+    for stream_id, fields in found:
+        milliseconds, number = map(int, stream_id.split("-"))
+        entries.append((milliseconds * _PER_MILLISECOND + number, _ROW.decode(fields["row"])))
+    return entries

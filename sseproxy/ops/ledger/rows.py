@@ -1,14 +1,26 @@
 """One request as the ledger stores it."""
 
+from operator import attrgetter
+
 from msgspec import Struct
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import replace
 
 from sseproxy.core.record import Attempt, Ending, Record, Tokens
 
 TOKEN_KINDS = ("input", "output", "cached", "cache_write", "reasoning")
 MAX_NAME = 200
+MAX_ID = 256
 MAX_ERROR = 500
 MAX_TOKENS = 10**10  # a provider can report any number, and sums have to fit 64 bits
+
+_counts = attrgetter(*TOKEN_KINDS)
+
+
+class Charge(Struct, array_like=True, frozen=True):
+    """What a request takes from its key's budgets. Unlike a row's tokens and cost, it may hold estimates."""
+
+    tokens: int
+    usd: float
 
 
 class Row(Struct, kw_only=True, array_like=True):
@@ -31,7 +43,7 @@ class Row(Struct, kw_only=True, array_like=True):
     error: str | None
     repairs: list[str]
     dropped: list[str]
-    input_tokens: int | None
+    input_tokens: int | None  # the tokens and the cost are those of all attempts
     output_tokens: int | None
     cached_tokens: int | None
     cache_write_tokens: int | None
@@ -40,6 +52,11 @@ class Row(Struct, kw_only=True, array_like=True):
     usd: float | None  # None if unknown
     first_output_seconds: float | None
     seconds: float
+    # Format 1 ended here.
+    tags: dict[str, str] = {}
+    user: str | None = None
+    caller_request_id: str | None = None
+    charged: Charge | None = None  # None only in a row of format 1
 
     @property
     def tokens(self) -> tuple[int, int, int, int, int]:
@@ -53,16 +70,26 @@ class Row(Struct, kw_only=True, array_like=True):
         )
 
     @property
+    def known_usd(self) -> float:
+        """The cost, or if that is unknown, the part of it that is known."""
+        return sum(each.usd or 0.0 for each in self.attempts) if self.usd is None else self.usd
+
+    @property
     def unpriced(self) -> bool:
         return self.usd is None or self.tokens_partial
 
 
-def row_of(record: Record) -> Row:
-    attempts = [
-        replace(each, model=_text(each.model), error=each.error and _text(each.error, MAX_ERROR))
-        for each in record.attempts
-    ]
-    tokens = _tokens(record)
+Entry = tuple[int, Row]  # with its position in the ledger
+
+
+def row_of(record: Record, charged_usd: float) -> Row:
+    """`charged_usd` is the cost with estimates in it."""
+    attempts = [_attempt(each) for each in record.attempts]
+    if record.operation == "count":  # counting a prompt's tokens uses none
+        record = replace(record, tokens=None)
+        attempts = [replace(each, tokens=None, estimate=None) for each in attempts]
+    tokens = _sum([each.tokens for each in attempts if each.tokens]) if attempts else bounded(record.tokens)
+    charged_tokens = sum(used.input + used.output for each in attempts if (used := each.estimate or each.tokens))
     return Row(
         id=record.id,
         started_at=record.started_at,
@@ -72,38 +99,60 @@ def row_of(record: Record) -> Row:
         operation=record.operation,
         stream=record.stream,
         local=record.local,
-        model=record.model and _text(record.model),
+        model=record.model and printable(record.model),
         provider=attempts[-1].provider if attempts else None,
         provider_model=attempts[-1].model if attempts else None,
         attempts=attempts,
         status=record.status,
         ending=record.ending,
-        error=record.error and _text(record.error, MAX_ERROR),
+        error=record.error and printable(record.error, MAX_ERROR),
         repairs=list(record.repairs),
-        dropped=[_text(hint) for hint in record.dropped[:50]],
+        dropped=[printable(hint) for hint in record.dropped[:50]],
         input_tokens=tokens.input if tokens else None,
         output_tokens=tokens.output if tokens else None,
         cached_tokens=tokens.cached if tokens else None,
         cache_write_tokens=tokens.cache_write if tokens else None,
         reasoning_tokens=tokens.reasoning if tokens else None,
-        tokens_partial=record.tokens_partial,
-        usd=None,
+        tokens_partial=record.tokens_partial or any(each.estimate for each in attempts),
+        usd=record.usd,
         first_output_seconds=record.first_output_seconds,
         seconds=record.seconds,
+        tags={printable(name): printable(value, MAX_ID) for name, value in record.tags.items()},
+        user=record.user and printable(record.user, MAX_ID),
+        caller_request_id=record.caller_request_id and printable(record.caller_request_id, MAX_ID),
+        charged=Charge(charged_tokens, charged_usd),
     )
 
 
-def _tokens(record: Record) -> Tokens | None:
-    """The tokens that were used, within bounds. Counting a prompt's tokens uses none."""
-    if record.tokens is None or record.operation == "count":
-        return None
-    counts = astuple(record.tokens)
-    if min(counts) >= 0 and max(counts) <= MAX_TOKENS:
-        return record.tokens
-    return Tokens(**{kind: min(max(count, 0), MAX_TOKENS) for kind, count in asdict(record.tokens).items()})
+def counts(tokens: Tokens | None) -> tuple[int, ...]:
+    """In the order of `TOKEN_KINDS`."""
+    return _counts(tokens or Tokens())
 
 
-def _text(text: str, limit: int = MAX_NAME) -> str:
+def _attempt(attempt: Attempt) -> Attempt:
+    return replace(
+        attempt,
+        model=printable(attempt.model),
+        error=attempt.error and printable(attempt.error, MAX_ERROR),
+        request_id=attempt.request_id and printable(attempt.request_id, MAX_ID),
+        tokens=bounded(attempt.tokens),
+        estimate=bounded(attempt.estimate),
+    )
+
+
+def _sum(parts: list[Tokens]) -> Tokens | None:
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    return Tokens(**{kind: sum(getattr(part, kind) for part in parts) for kind in TOKEN_KINDS})
+
+
+def bounded(tokens: Tokens | None) -> Tokens | None:
+    if tokens is None or (min(counts(tokens)) >= 0 and max(counts(tokens)) <= MAX_TOKENS):
+        return tokens
+    return Tokens(**{kind: min(max(getattr(tokens, kind), 0), MAX_TOKENS) for kind in TOKEN_KINDS})
+
+
+def printable(text: str, limit: int = MAX_NAME) -> str:
     """Clients and providers wrote these. Control characters become escapes, which no terminal acts on."""
     text = text[:limit]
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -2,20 +2,34 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from operator import sub
 from typing import Literal, NamedTuple
 
-from sseproxy.ops.ledger.rows import Row
+import msgspec
+
+from sseproxy.ops.ledger.rows import Charge, Row, counts
 
 HOUR = 3600
 DAY = 86400
 
 # days: requests by day, key, provider and model. hours: requests by hour. attempts: by hour and provider.
-Series = Literal["days", "hours", "attempts"]
+# resumed: those attempts that broke off and were taken over.
+# attributed: like days, but also by user and tags, and only of the requests that have either.
+Series = Literal["days", "hours", "attempts", "resumed", "attributed"]
 LABELS = ("period", "key", "provider", "model")
-Bucket = tuple[Series, str, str, str, str]  # a series and its LABELS, empty where there is none
-Meter = tuple[str, str]  # a period and a key: a day's meter counts tokens, and a month's dollars
+ATTRIBUTED_LABELS = (*LABELS, "user", "tags")  # the tags as one JSON object
+Bucket = tuple[str, ...]  # a series and its labels, empty where there is none
+Meter = tuple[str, str]  # a period and a key
+
+
+class Meters(NamedTuple):
+    """What a key has used. Each is named after the limit that it is held against."""
+
+    usd_per_month: Meter
+    usd_per_day: Meter
+    tokens_per_day: Meter
 
 
 class Totals(NamedTuple):
@@ -43,6 +57,7 @@ class Cutoffs(NamedTuple):
 
 ENDINGS = Totals._fields[1:5]
 _ONE = {ending: (1, *(int(ending == each) for each in ENDINGS)) for ending in ENDINGS}
+_NONE = (0,) * (1 + len(ENDINGS))
 
 
 def hour_of(moment: float) -> str:
@@ -67,37 +82,73 @@ def added(parts: Iterable[tuple[float, ...]]) -> Totals:
     return Totals(*map(sum, zip(*parts, strict=True)))
 
 
+def meters_of(key: str, moment: float) -> Meters:
+    day = day_of(moment)
+    return Meters((day[:7], key), (f"{day}$", key), (day, key))
+
+
+def on_meters(key: str, moment: float, charge: Charge) -> Iterator[tuple[Meter, float]]:
+    return zip(meters_of(key, moment), (charge.usd, charge.usd, charge.tokens), strict=True)
+
+
 def tally(rows: Iterable[Row]) -> dict[Bucket, Totals]:
     """What the rows add to each bucket."""
     parts: defaultdict[Bucket, list[tuple[float, ...]]] = defaultdict(list)
     for row in rows:
         hour = hour_of(row.started_at)
-        part = (*_ONE[row.ending], *row.tokens, row.usd or 0.0, row.unpriced)
-        parts["days", hour[:10], row.key or "", row.provider or "", row.provider_model or ""].append(part)
-        parts["hours", hour, "", "", ""].append(part)
+        attribution = (row.user or "", _as_label(row.tags)) if row.user or row.tags else None
+        for provider, model, part in _by_target(row):
+            labels = (hour[:10], row.key or "", provider, model)
+            parts["days", *labels].append(part)
+            parts["hours", hour, "", "", ""].append(part)
+            if attribution:
+                parts["attributed", *labels, *attribution].append(part)
         for attempt in row.attempts:
             parts["attempts", hour, "", attempt.provider, ""].append(_ONE[attempt.ending])
+            if attempt.resumed:
+                parts["resumed", hour, "", attempt.provider, ""].append(_ONE[attempt.ending])
     return {bucket: added(each) for bucket, each in parts.items()}
+
+
+def _by_target(row: Row) -> Iterator[tuple[str, str, tuple[float, ...]]]:
+    """A request counts for its last target, but each attempt's tokens and cost go to the target that billed them."""
+    rest: tuple[float, ...] = (*row.tokens, row.known_usd)
+    unpriced = row.unpriced  # counted once, for the first target that is to blame
+    for attempt in row.attempts[:-1]:
+        if attempt.tokens or attempt.usd or attempt.estimate:
+            used = (*counts(attempt.tokens), attempt.usd or 0.0)
+            to_blame = unpriced and (attempt.usd is None or attempt.estimate is not None)
+            yield attempt.provider, attempt.model, (*_NONE, *used, to_blame)
+            rest, unpriced = tuple(map(sub, rest, used)), unpriced and not to_blame
+    yield row.provider or "", row.provider_model or "", (*_ONE[row.ending], *rest, unpriced)
+
+
+def _as_label(tags: dict[str, str]) -> str:
+    return msgspec.json.encode(tags, order="sorted").decode()
 
 
 def metered(rows: Iterable[Row]) -> dict[Meter, float]:
     """What the rows add to their keys' meters."""
-    groups: defaultdict[tuple[float, str], list[Row]] = defaultdict(list)
-    for row in rows:
-        if row.key is not None:
-            groups[row.started_at // DAY * DAY, row.key].append(row)
     amounts: defaultdict[Meter, float] = defaultdict(float)
-    for (midnight, key), group in groups.items():
-        amounts[day_of(midnight), key] += sum((row.input_tokens or 0) + (row.output_tokens or 0) for row in group)
-        amounts[month_of(midnight), key] += sum(row.usd or 0 for row in group)
+    for row in rows:
+        if row.key is not None and row.charged:
+            for meter, amount in on_meters(row.key, row.started_at, row.charged):
+                amounts[meter] += amount
     return amounts
 
 
 def expired(now: float, retention_days: int | None) -> Cutoffs:
     """Whole days go at once, so rows and totals agree. This month's meters stay whatever the retention."""
     oldest = max(now // DAY - retention_days, 0) * DAY if retention_days else 0
-    yesterday = day_of(now - DAY)
-    return Cutoffs(oldest, {"days": day_of(oldest), "hours": yesterday, "attempts": yesterday}, month_of(now))
+    first_day, yesterday = day_of(oldest), day_of(now - DAY)
+    periods: dict[Series, str] = {
+        "days": first_day,
+        "attributed": first_day,
+        "hours": yesterday,
+        "attempts": yesterday,
+        "resumed": yesterday,
+    }
+    return Cutoffs(oldest, periods, month_of(now))
 
 
 def dollars(usd: float | None, unpriced: int = 0) -> str:

@@ -1,0 +1,73 @@
+"""A connection to Redis or Valkey, for the ledger and the stores beside it."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from sseproxy.ops.ledger.interface import TIMEOUT, LedgerError, RedisAddress, WrongLedger
+
+log = logging.getLogger("sseproxy")
+
+
+class RedisConnection:
+    """`check` gets each new client before it is used, and may refuse what the server holds."""
+
+    def __init__(self, address: RedisAddress, check: Callable[[Any], None], *, text: bool = True) -> None:
+        self._address = address
+        self._check = check
+        self._text = text
+        self._client: Any = None
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """A `redis.Redis`, whose failures become `LedgerError`."""
+        try:
+            yield self._client or self._connect()
+        except redis.AuthenticationError:
+            raise WrongLedger(f"{self._address} refused the login; check ledger_password_env") from None
+        except (redis.RedisError, OSError, ValueError) as error:
+            raise LedgerError(f"{self._address}: {error}") from None
+
+    def close(self) -> None:
+        if self._client:
+            self._client.connection_pool.disconnect()
+            self._client = None
+
+    def _connect(self) -> Any:
+        client: Any = redis.Redis.from_url(
+            self._address.url,
+            password=self._address.password,
+            socket_timeout=TIMEOUT,
+            socket_connect_timeout=TIMEOUT,
+            retry=Retry(NoBackoff(), 0),  # the caller decides when to try again
+            decode_responses=self._text,
+        )
+        try:
+            self._inspect(client)
+            self._check(client)
+        except Exception:
+            client.connection_pool.disconnect()
+            raise
+        self._client = client
+        return client
+
+    def _inspect(self, client: Any) -> None:
+        try:
+            facts = client.info()
+        except redis.ResponseError as error:  # an ACL may forbid INFO, and a cluster refuses to SELECT
+            facts = {"cluster_enabled": "cluster" in str(error).lower()}
+        if facts.get("cluster_enabled"):
+            raise WrongLedger(f"{self._address} is a cluster, which cannot be used; name a single server")
+        if facts.get("maxmemory") and (policy := facts.get("maxmemory_policy")) != "noeviction":
+            _warn_of_eviction(self._address.url, policy)
+
+
+@cache  # once is enough
+def _warn_of_eviction(url: str, policy: str) -> None:
+    log.warning("%s may evict rows and budgets (maxmemory-policy is %s); set it to noeviction", url, policy)
