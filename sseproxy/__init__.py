@@ -12,10 +12,17 @@ from sseproxy.core.record import Record
 from sseproxy.core.version import __version__
 
 # These load Werkzeug and requests, which would double the time of a command such as `sseproxy usage`.
-_ON_FIRST_USE = {"Gateway": "gateway", "relay": "relay", "create_app": "standalone"}
+_ON_FIRST_USE = {
+    "Gateway": "gateway",
+    "relay": "relay",
+    "create_app": "standalone",
+    "Incoming": "hooks",
+    "Refused": "hooks",
+}
 
 if TYPE_CHECKING:
     from sseproxy.web.gateway import Gateway
+    from sseproxy.web.hooks import Incoming, Refused
     from sseproxy.web.relay import relay
     from sseproxy.web.standalone import create_app
 else:
@@ -29,4 +36,4 @@ else:
         return sorted({*globals(), *_ON_FIRST_USE})
 
 
-__all__ = ["Config", "ConfigError", "Gateway", "Record", "__version__", "create_app", "relay"]
+__all__ = ["Config", "ConfigError", "Gateway", "Incoming", "Record", "Refused", "__version__", "create_app", "relay"]

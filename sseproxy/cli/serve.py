@@ -5,14 +5,16 @@ import os
 import socket
 import time
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 from msgspec.structs import replace
 
-from sseproxy.config import Config
+from sseproxy.cli.files import config_option, config_path
+from sseproxy.config import Config, loading
 from sseproxy.config.presets import presets
+from sseproxy.config.schema import OnCut
+from sseproxy.config.variables import variables
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.jsontext import present
 from sseproxy.formats.registry import FORMATS
@@ -20,12 +22,11 @@ from sseproxy.formats.registry import FORMATS
 if TYPE_CHECKING:
     from sseproxy.web.standalone import Standalone
 
-DEFAULT_FILE = "sseproxy.toml"
 BACKLOG = 2048  # with the default of 128, a burst of clients waits for retransmissions
 
 
 @click.command()
-@click.option("--config", "path", metavar="FILE", help=f"By default $SSEPROXY_CONFIG, then ./{DEFAULT_FILE}.")
+@config_option
 @click.option(
     "--provider", type=click.Choice(list(presets())), metavar="NAME", help=f"A preset: {', '.join(presets())}."
 )
@@ -35,6 +36,7 @@ BACKLOG = 2048  # with the default of 128, a burst of clients waits for retransm
 @click.option("--host", help="By default 127.0.0.1.")
 @click.option("--port", type=click.IntRange(0, 65535), help="By default 8787.")
 @click.option("--workers", type=click.IntRange(1), help="By default 1.")
+@click.option("--on-cut", type=click.Choice(get_args(OnCut)), help="What to do when an answer breaks off.")
 @click.option("--no-auth", is_flag=True, default=None, help="Answer anyone who can reach the port.")
 def serve(
     path: str | None,
@@ -45,7 +47,8 @@ def serve(
     **flags: Any,
 ) -> None:
     """Run the gateway, from a configuration file or for one provider."""
-    from sseproxy.web.access import ADD_A_KEY, is_loopback
+    from sseproxy.ops.log import take_over
+    from sseproxy.web.access import check_host
     from sseproxy.web.standalone import Standalone
 
     table = present(preset=provider, base_url=upstream, format=wire_format, api_key_env=key_env)
@@ -53,29 +56,52 @@ def serve(
         raise click.UsageError("Give either --config, or --provider or --upstream.")
     if table and not (provider or (upstream and wire_format)):
         raise click.UsageError("Give --provider NAME, or --upstream URL with --format F.")
-    path = path or os.environ.get("SSEPROXY_CONFIG") or (DEFAULT_FILE if Path(DEFAULT_FILE).exists() else None)
+    path = None if table else config_path(path)
     if not (table or path):
-        raise click.UsageError("Give --config FILE, --provider NAME, or --upstream URL with --format F.")
+        raise click.UsageError(f"Give --config FILE, --provider NAME, or --upstream URL with --format F.{_fitting()}")
+    own, exported = dict(os.environ), set[str]()
 
     def load() -> Config:
-        config = Config.from_file(path) if path and not table else _from_flags(table)
-        config = dataclasses.replace(config, server=replace(config.server, **present(**flags)))
-        if not (is_loopback(config.server.host) or config.keys or config.server.no_auth):
-            raise ConfigError(f"server.host: {config.server.host} is open to other machines; {ADD_A_KEY} (--no-auth)")
-        return config
+        config = loading.load(path, own) if path else _from_flags(table)
+        _export(config, own, exported)
+        return dataclasses.replace(config, server=replace(config.server, **present(**flags)))
 
     try:
-        config = load()
+        check_host(config := load())
         app = Standalone(config)
         app.check()
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
+    take_over(config.server.log_format)
     if os.name == "posix":
         from sseproxy.server.launcher import launch
 
         launch(app, config.server, _listen(config.server.host, config.server.port), load)
     else:
         _serve_without_gunicorn(app, config.server.host, config.server.port)
+
+
+def _fitting() -> str:
+    """Names the presets whose key is set. None is used unasked, since that would spend someone's money."""
+    fitting = {each["usual_key"]: "" for each in presets().values() if os.environ.get(each.get("usual_key", ""))}
+    for variable in fitting:
+        name = next(name for name, each in presets().items() if each.get("usual_key") == variable)
+        address = "" if "base_url" in presets()[name] else " --upstream URL"
+        fitting[variable] = f"\n{variable} is set, which fits: sseproxy serve --provider {name}{address}"
+    return "".join(fitting.values())
+
+
+def _export(config: Config, own: dict[str, str], exported: set[str]) -> None:
+    """Libraries read the process's environment, so that is where `env_file` must put AWS_PROFILE and the like."""
+    known = variables(config.server, config.folder, own)
+    added = {name: value for name, value in known.items() if not own.get(name, "").strip()}
+    for name in exported - added.keys():
+        os.environ.pop(name, None)
+    try:
+        os.environ.update(added)
+    except ValueError as error:
+        raise ConfigError(f"server.env_file: {config.server.env_file} has an {error}") from None
+    exported |= added.keys()
 
 
 def _from_flags(table: dict[str, Any]) -> Config:

@@ -6,15 +6,18 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from sseproxy.config.keys import key_entry
 from sseproxy.config.models import model_entry
 from sseproxy.config.presets import with_preset
 from sseproxy.config.schema import ClientKey, Model, Price, Provider, Server
 from sseproxy.config.tables import as_table, refuse_unknown, typed
+from sseproxy.config.variables import read_text, variables
 from sseproxy.core.errors import ConfigError
 from sseproxy.formats.registry import FORMATS
 
@@ -38,26 +41,46 @@ class Config:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Config:
-        try:
-            return _with_secrets(_parse(read_toml(path), Path(path).absolute().parent))
-        except ConfigError as error:
-            raise ConfigError(f"{path}: {error}") from None
+        return load(path, os.environ)
 
     @classmethod
     def from_dict(cls, tables: Mapping[str, Any]) -> Config:
         """`tables` has the shape of the TOML file."""
-        return _with_secrets(_parse(tables, Path.cwd()))
+        return _with_secrets(_parse(tables, Path.cwd()), os.environ)
+
+
+def load(path: str | os.PathLike[str], environment: Mapping[str, str]) -> Config:
+    with _naming(path):
+        return _with_secrets(_parse(read_toml(path), Path(path).absolute().parent), environment)
+
+
+def outline(path: str | None) -> Config:
+    """For a command that calls no provider, and so needs no secret but the ledger's. With no file, the defaults."""
+    if path is None:
+        return Config(server=Server(), providers={}, models={}, keys={}, prices={}, folder=Path.cwd())
+    with _naming(path):
+        config = _parse(read_toml(path), Path(path).absolute().parent)
+        if name := config.server.ledger_password_env:
+            known = variables(config.server, config.folder, os.environ)
+            config.secrets[name] = _secret("server.ledger_password_env", name, known, config.server)
+        return config
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"cannot be read ({error.strerror}); check the path") from None
-    except UnicodeDecodeError:
-        raise ConfigError("is not UTF-8 text; save it as UTF-8") from None
+        return tomllib.loads(read_text(Path(path)))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError("is nested too deeply") from None
+
+
+@contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
 
 
 def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
@@ -73,7 +96,7 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
         server=typed(tables.get("server", {}), Server, "server"),
         providers=providers,
         models={name: model_entry(name, value, providers) for name, value in entries("models")},
-        keys={name: typed(table, ClientKey, f"keys.{name}") for name, table in entries("keys")},
+        keys={name: key_entry(name, table) for name, table in entries("keys")},
         prices={name: typed(table, Price, f'prices."{name}"') for name, table in entries("prices")},
         folder=folder,
     )
@@ -101,22 +124,28 @@ def _is_base_url(url: str) -> bool:
         return False
 
 
-def _with_secrets(config: Config) -> Config:
+def _with_secrets(config: Config, environment: Mapping[str, str]) -> Config:
+    known = variables(config.server, config.folder, environment)
     for where, variable in _variables(config):
-        value = os.environ.get(variable, "").strip()
-        if not value and (not _VARIABLE.fullmatch(variable) or (len(variable) > 19 and not variable.isupper())):
-            # Probably the key itself, so it is not repeated.
-            raise ConfigError(f"{where}: must name an environment variable that is set, not hold the key")
-        if not value:
-            raise ConfigError(f"{where}: {variable} is not set; export it before starting")
-        if not _HEADER_VALUE.fullmatch(value):
-            raise ConfigError(f"{where}: {variable} holds a line break or a non-ASCII character; copy it again")
-        config.secrets[variable] = value
+        config.secrets[variable] = _secret(where, variable, known, config.server)
     holders: dict[str, str] = {}
     for name, key in config.keys.items():
         if (first := holders.setdefault(config.secrets[key.key_env], name)) != name:
             raise ConfigError(f"keys.{name}.key_env: the same key as keys.{first}; give each its own")
     return config
+
+
+def _secret(where: str, variable: str, known: Mapping[str, str], server: Server) -> str:
+    value = known.get(variable, "")
+    if not value and (not _VARIABLE.fullmatch(variable) or (len(variable) > 19 and not variable.isupper())):
+        # Probably the key itself, so it is not repeated.
+        raise ConfigError(f"{where}: must name an environment variable that is set, not hold the key")
+    if not value:
+        fix = f"add it to {server.env_file}, or export it" if server.env_file else "export it"
+        raise ConfigError(f"{where}: {variable} is not set; {fix} before starting")
+    if not _HEADER_VALUE.fullmatch(value):
+        raise ConfigError(f"{where}: {variable} holds a line break or a non-ASCII character; copy it again")
+    return value
 
 
 def _variables(config: Config) -> Iterator[tuple[str, str]]:

@@ -1,32 +1,35 @@
 """Who may call: client keys, and without them the loopback rule."""
 
-import hmac
-from hashlib import sha256
+from __future__ import annotations
+
+from contextlib import closing
 from ipaddress import ip_address
 
 from werkzeug import Request
 
 from sseproxy.config import Config
-from sseproxy.core.errors import CallerError
+from sseproxy.config.schema import ClientKey
+from sseproxy.core.errors import CallerError, ConfigError, GatewayError
 from sseproxy.core.patterns import matches
+from sseproxy.state.keys.directory import Directory
 
-_KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key")
+_KEY_HEADERS = ("HTTP_X_API_KEY", "HTTP_X_GOOG_API_KEY", "HTTP_API_KEY")
 _FORWARDING = frozenset(
     f"HTTP_{name}"
     for name in ("FORWARDED", "VIA", "X_FORWARDED_FOR", "X_FORWARDED_HOST", "X_FORWARDED_PROTO", "X_REAL_IP")
 ) | {"HTTP_CF_CONNECTING_IP", "HTTP_TRUE_CLIENT_IP"}
-ADD_A_KEY = 'add a client key ([keys.NAME] with key_env = "VARIABLE"), or set no_auth = true'
+ADD_A_KEY = 'add a client key (sseproxy keys add NAME, or [keys.NAME] with key_env = "VARIABLE"), or set no_auth = true'
 
 
 class Access:
-    def __init__(self, config: Config, standalone: bool) -> None:
-        self._config = config
-        self._digests = {name: _digest(config.secrets[key.key_env]) for name, key in config.keys.items()}
-        self._guarded = standalone and not config.keys
+    def __init__(self, config: Config, standalone: bool, before: Access | None = None) -> None:
+        self._config, self._standalone = config, standalone
+        self.keys: Directory = Directory(config, standalone=standalone, before=before.keys if before else None)
+        self.reload_failure: tuple[float, str] | None = None  # when and why this configuration stayed in force
 
     def guard(self, request: Request) -> None:
         """With no keys, being on this machine is the permission. A web page that is open here does not have it."""
-        if not self._guarded:
+        if not self._standalone or self.keys.needed:
             return
         environ = request.environ
         if "HTTP_ORIGIN" in environ and not self.allowed_origin(request):
@@ -46,32 +49,44 @@ class Access:
         return origin if origin and (origin in listed or "*" in listed) else None
 
     def key_of(self, request: Request, *, from_browser: bool = False) -> str | None:
-        """The caller's name under [keys]. A browser adds Basic credentials by itself, so they never spend."""
-        self.guard(request)
-        if not self._digests:
+        """The name of the caller's key, or None if none is needed."""
+        if not self.keys.needed:
+            self.guard(request)
             return None
-        offered = [request.args.get("key"), *map(request.headers.get, _KEY_HEADERS)]
-        scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            offered.append(credentials.strip())
-        elif from_browser and credentials.isascii() and request.authorization:
-            offered.append(request.authorization.password)
-        digests = [_digest(each) for each in offered if each]
-        names = [name for name, known in self._digests.items() for each in digests if hmac.compare_digest(known, each)]
-        if not names:
-            raise CallerError(
-                401, "The API key is not valid." if digests else "An API key is needed.", code="invalid_api_key"
-            )
-        return names[0]
+        key = self.keys.find(offered := _offered(request, from_browser))
+        if key is None and self.keys.unread:
+            raise GatewayError(503, "The gateway cannot read its stored keys. Its log has the cause.", retry_after=1)
+        if key is None:
+            raise _unauthorized("The API key is not valid." if offered else "An API key is needed.")
+        if (state := key.state) == "expired":
+            raise _unauthorized(f"The API key expired at {key.settings.expires:%Y-%m-%d %H:%M} UTC.")
+        if state == "revoked":
+            raise _unauthorized("The API key has been revoked.")
+        return key.name
+
+    def settings(self, name: str) -> ClientKey:
+        if (key := self.keys.named(name)) is None:  # the store was replaced a moment ago
+            raise _unauthorized("The API key is not valid.")
+        return key.settings
 
     def require_admin(self, request: Request) -> None:
         key = self.key_of(request, from_browser=True)
-        if key and not self._config.keys[key].admin:
+        if key is not None and not self.settings(key).admin:
             raise CallerError(403, "This needs a key with admin = true.")
 
     def may_use(self, key: str | None, model: str) -> bool:
-        allowed = self._config.keys[key].models if key else None
-        return allowed is None or matches(model, allowed)
+        """Google's clients write NAME as models/NAME."""
+        allowed = None if key is None else self.settings(key).models
+        return allowed is None or matches(model, allowed) or matches(model.removeprefix("models/"), allowed)
+
+
+def check_host(config: Config) -> None:
+    """Refuses to listen for other machines if all of them would be turned away."""
+    if is_loopback(config.server.host) or config.server.no_auth or config.keys:
+        return
+    with closing(Directory(config, standalone=True)) as keys:
+        if not keys.needed:
+            raise ConfigError(f"server.host: {config.server.host} is open to other machines; {ADD_A_KEY} (--no-auth)")
 
 
 def is_loopback(host: str) -> bool:
@@ -83,5 +98,17 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def _digest(key: str) -> bytes:
-    return sha256(key.encode(errors="replace")).digest()
+def _offered(request: Request, from_browser: bool) -> list[str]:
+    """A browser adds Basic credentials by itself, so they never spend."""
+    environ = request.environ
+    offered = [request.args.get("key") if request.query_string else None, *map(environ.get, _KEY_HEADERS)]
+    scheme, _, credentials = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
+    if scheme.lower() == "bearer":
+        offered.append(credentials.strip())
+    elif from_browser and credentials.isascii() and request.authorization:
+        offered.append(request.authorization.password)
+    return [each for each in offered if each]
+
+
+def _unauthorized(message: str) -> CallerError:
+    return CallerError(401, message, code="invalid_api_key")

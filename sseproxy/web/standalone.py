@@ -1,29 +1,50 @@
 """The gateway as a whole program: it guards access, keeps a ledger and logs by itself."""
 
+import logging
 import os
+import time
 
 from sseproxy.config import Config
 from sseproxy.core.errors import ConfigError
 from sseproxy.exchange.backends import Backends
+from sseproxy.ops.log import take_over
 from sseproxy.web.access import Access
 from sseproxy.web.gateway import Gateway
+
+log = logging.getLogger("sseproxy")
 
 
 class Standalone(Gateway):
     _standalone = True
+    _serving = False  # a master only hands its state on to the workers that it forks
 
     def check(self) -> None:
         self._accounting.check()
 
     def start(self, worker: object) -> None:
-        self._drain.worker = worker
+        self._drain.worker, self._serving = worker, True
         self._accounting.start()
+        self._setup[1].keys.start()
+        self._publish()
 
     def reload(self, config: Config) -> None:
         """Open streams keep the old connections, and close them when they end."""
-        old, self._setup = (self._setup[0], (Backends(config, self._cooldowns), Access(config, self._standalone)))
+        backends, access = self._setup
+        reloaded = Access(config, self._standalone, before=access)
+        self._setup = Backends(config, self._cooldowns), reloaded
         self._accounting.reload(config)
-        old.http.close()
+        backends.http.close()
+        take_over(config.server.log_format)
+        if backends.config.keys and not (config.keys or config.server.no_auth or self._serving):
+            log.warning("[keys] is now empty, but a key is still needed; only no_auth = true lifts that")
+        self._publish()
+
+    def reload_failed(self, error: ConfigError) -> None:
+        self._setup[1].reload_failure = time.time(), str(error)
+        self._publish()
+
+    def _publish(self) -> None:
+        pass
 
 
 def create_app(path: str | os.PathLike[str] | None = None) -> Gateway:

@@ -96,7 +96,7 @@ def test_every_preset_loads_and_gives_way(load, name):
 
 
 def test_the_manual_has_every_key_and_preset():
-    manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    manual = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
     names = {name for table in (Server, Provider, ClientKey, Price) for name in table.__struct_fields__}
     assert (names | presets().keys()) - set(re.findall(r"`([\w-]+)`", manual)) == set()
 

@@ -1,6 +1,5 @@
 """Who may call: client keys, and without them Host, Origin and the caller's address."""
 
-import hmac
 import json
 
 import pytest
@@ -62,13 +61,6 @@ def test_a_key_in_the_query_works_and_stays_out_of_the_log(start, provider, caps
     assert post(start(KEYS), "gemini", query={"key": TEAM}).status_code == 200
     log = capsys.readouterr().err
     assert "key=team" in log and TEAM not in log + provider.calls[0].path
-
-
-def test_every_key_is_compared_in_constant_time_even_after_a_match(start, monkeypatch):
-    compared, compare = [], hmac.compare_digest
-    monkeypatch.setattr(hmac, "compare_digest", lambda a, b: compared.append((len(a), len(b))) or compare(a, b))
-    assert post(start(KEYS), x_api_key=TEAM).status_code == 200
-    assert compared == [(32, 32)] * 2
 
 
 @pytest.mark.parametrize("value", ["Basic é", "Basic !", "Bearer", "Bearer ==", "Digest a=b", " "])

@@ -1,0 +1,1 @@
+"""What a gateway keeps between requests: client keys and stored responses."""
