@@ -19,8 +19,29 @@ class Part(Struct, kw_only=True):
     extra: Json | None = None  # what only the provider's format knows; it returns to that format alone
 
 
+class Source(Struct, frozen=True):
+    """A web page that a provider's own search found."""
+
+    url: str
+    title: str = ""
+
+
+class Citation(Struct, frozen=True):
+    source: Source
+    start: int  # the characters of the text that rest on it
+    end: int
+
+
+class Search(Part, kw_only=True):
+    """A web search that the provider ran itself. Only replies hold one."""
+
+    query: str = ""
+    sources: tuple[Source, ...] = ()
+
+
 class Text(Part, kw_only=True):
-    phase: str | None = None  # in Responses: commentary, or the final answer
+    phase: str | None = None  # "commentary" or "final_answer", as Responses labels an assistant's message
+    citations: tuple[Citation, ...] = ()
 
 
 class Refusal(Part, kw_only=True):
