@@ -1,25 +1,28 @@
 """`sseproxy usage`: tokens, cost and endings from the ledger."""
 
-import os
-from contextlib import closing
 from datetime import datetime
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-if TYPE_CHECKING:
-    from sseproxy.ops.ledger.interface import Location
+from sseproxy.cli.ledger_options import config_option, ledger_option, reading
 
 _DAY = click.DateTime(["%Y-%m-%d"])
+_GROUPS = ("day", "key", "model", "provider", "user")
+
+
+def _group(name: str) -> str:
+    if name in _GROUPS or (name.startswith("tag:") and name != "tag:" and name.isprintable()):
+        return name
+    raise ValueError(f"{name!r} is not one of {', '.join(_GROUPS)} and tag:NAME.")
 
 
 @click.command()
-@click.option("--config", metavar="FILE", envvar="SSEPROXY_CONFIG", help="Read the ledger that this file names.")
-@click.option("--ledger", metavar="FILE|URL", help="Read this ledger instead.")
+@config_option
+@ledger_option
 @click.option(
     "--by",
-    type=click.Choice(["day", "key", "model", "provider"]),
+    type=_group,
+    metavar=f"[{'|'.join(_GROUPS)}|tag:NAME]",
     multiple=True,
     default=["day"],
     show_default=True,
@@ -39,9 +42,8 @@ def usage(
     as_csv: bool,
 ) -> None:
     """Show tokens, cost and endings from the ledger."""
-    from sseproxy.core.errors import ConfigError
     from sseproxy.ops import report
-    from sseproxy.ops.ledger.interface import LedgerError, ledger_at
+    from sseproxy.ops.grouping import grouped
 
     first, last = (since or datetime.min).date().isoformat(), (until or datetime.max).date().isoformat()
     if first > last:
@@ -49,36 +51,7 @@ def usage(
     if as_json and as_csv:
         raise click.UsageError("Choose --json or --csv, not both.")
     by = tuple(dict.fromkeys(by))
-    try:
-        with closing(ledger_at(_locate(config, ledger), create=False)) as source:
-            groups = source.totals("days", ["period" if each == "day" else each for each in by], first, last)
-    except (ConfigError, LedgerError) as error:
-        raise click.ClickException(str(error)) from None
+    with reading(config, ledger) as source:
+        groups = grouped(source, by, first, last)
     write = report.as_json if as_json else report.as_csv if as_csv else report.as_table
     click.echo(write(by, groups), nl=False)
-
-
-def _locate(config: str | None, ledger: str | None) -> "Location":
-    """Reads `[server]` alone, so that a report needs no provider's key."""
-    from msgspec.structs import replace
-
-    from sseproxy.config import read_toml
-    from sseproxy.config.schema import Server
-    from sseproxy.config.tables import typed
-    from sseproxy.core.errors import ConfigError
-    from sseproxy.ops.ledger.interface import locate
-
-    if config is None and ledger is None and Path("sseproxy.toml").exists():
-        config = "sseproxy.toml"
-    try:
-        server = typed(read_toml(config).get("server", {}), Server, "server") if config else Server()
-    except ConfigError as error:
-        raise ConfigError(f"{config}: {error}") from None
-    folder = Path(config).absolute().parent if config and ledger is None else Path.cwd()
-    if ledger is not None:
-        server = replace(server, ledger=ledger)
-    secrets = {name: value.strip() for name, value in os.environ.items()}
-    location = locate(server, folder, secrets, standalone=True)
-    if location is None:
-        raise ConfigError(f"{config}: server.ledger is false, so nothing is recorded")
-    return location

@@ -6,9 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from sseproxy.ops.grouping import Groups
 from sseproxy.ops.ledger.totals import Totals, added, dollars
-
-Groups = dict[tuple[str, ...], Totals]
 
 _HEADINGS = [name.removesuffix("_tokens") for name in Totals._fields[:-2]]
 

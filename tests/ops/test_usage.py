@@ -6,9 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 from sseproxy.cli.usage import usage
+from sseproxy.core.record import Attempt, Tokens
 from sseproxy.ops.ledger.interface import ledger_at
 from sseproxy.ops.ledger.totals import DAY
-from tests.ops.samples import HOSTILE, row
+from tests.ops.samples import HOSTILE, record, row
 
 
 def run(*arguments):
@@ -80,6 +81,8 @@ def test_the_ledger_is_found_beside_its_configuration_without_any_key(file):
         (["--since", "last week"], "--since"),
         (["--since", "2026-02-01", "--until", "2026-01-01"], "later than --until"),
         (["--json", "--csv"], "not both"),
+        (["--by", "tag:"], "tag:NAME"),
+        (["--by", "tags"], "tag:NAME"),
     ],
 )
 def test_a_mistake_is_named_and_creates_nothing(tmp_path, monkeypatch, arguments, problem):
@@ -89,3 +92,73 @@ def test_a_mistake_is_named_and_creates_nothing(tmp_path, monkeypatch, arguments
     assert result.exit_code
     assert problem in result.stderr
     assert [each.name for each in tmp_path.iterdir()] == ["off.toml"]
+
+
+@pytest.fixture
+def attributed(location):
+    fill(location, row(user="ann", tags={"project": "atlas", "team": "search"}, usd=0.1))
+    fill(
+        location,
+        row(user="ann", tags={"team": "search", "project": "atlas"}, usd=0.2),
+        row(user="bob", tags={"project": "borealis"}, usd=0.4, key="other"),
+        row(tags={"team": "ads"}, usd=0.8, key="other"),
+        row(usd=1.6),
+    )
+    return location
+
+
+@pytest.mark.parametrize(
+    ("by", "expected"),
+    [
+        (["user"], [(None, 2, 2.4), ("ann", 2, 0.3), ("bob", 1, 0.4)]),
+        (["tag:project"], [(None, 2, 2.4), ("atlas", 2, 0.3), ("borealis", 1, 0.4)]),
+        (["tag:unused"], [(None, 5, 3.1)]),
+        (
+            ["tag:team", "tag:project"],
+            [(None, None, 1, 1.6), (None, "borealis", 1, 0.4), ("ads", None, 1, 0.8), ("search", "atlas", 2, 0.3)],
+        ),
+        (
+            ["key", "tag:team"],
+            [("other", None, 1, 0.4), ("other", "ads", 1, 0.8), ("team", None, 1, 1.6), ("team", "search", 2, 0.3)],
+        ),
+    ],
+    ids=str,
+)
+def test_users_and_tags_divide_the_whole(attributed, by, expected):
+    report = json.loads(run("--ledger", attributed, *(f"--by={each}" for each in by), "--json").output)
+    assert [tuple(each[name] for name in (*by, "requests", "usd")) for each in report] == expected
+
+
+def test_rounding_leaves_no_empty_line_when_every_request_has_a_user(location):
+    fill(location, *(row(user=f"u{number % 3}", usd=0.1 * number) for number in range(30)))
+    assert [each["user"] for each in json.loads(run("--ledger", location, "--by=user", "--json").output)] == [
+        "u0",
+        "u1",
+        "u2",
+    ]
+
+
+@pytest.mark.parametrize("by", ["user", "tag:a"])
+def test_users_and_tags_stay_text(location, by):
+    fill(location, *(row(user=text, tags={"a": text, text: "b"}) for text in [*HOSTILE, "北\ud800"]))
+    table = run("--ledger", location, "--by", by).output.splitlines()
+    assert len(table) == len(HOSTILE) + 3
+    assert all(line.isprintable() for line in table)
+    assert '\n"\'=cmd()",' in run("--ledger", location, "--by", by, "--csv").output
+
+
+def test_each_attempt_is_billed_to_its_own_provider(operations, location):
+    broke_off = Attempt(provider="paid", model="m", ending="failed", tokens=Tokens(input=100, output=20))
+    refused = Attempt(provider="openai", model="m", ending="failed")
+    answered = Attempt(provider="unpriced", model="m", ending="clean", tokens=Tokens(input=7, output=3))
+    ops = operations(location)
+    ops.record(record(attempts=[broke_off, refused, answered]))
+    ops.close()
+    report = json.loads(run("--ledger", location, "--by=provider", "--json").output)
+    assert [
+        [each[name] for name in ("provider", "requests", "input_tokens", "usd", "unpriced")] for each in report
+    ] == [
+        ["paid", 0, 100, 0.1, 0],
+        ["unpriced", 1, 7, None, 1],
+    ]
+    assert ">$0.1000" in run("--ledger", location).output

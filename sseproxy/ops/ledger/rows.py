@@ -106,7 +106,7 @@ def row_of(record: Record, charged_usd: float) -> Row:
         status=record.status,
         ending=record.ending,
         error=record.error and printable(record.error, MAX_ERROR),
-        repairs=list(record.repairs),
+        repairs=[printable(each) for each in record.repairs],
         dropped=[printable(hint) for hint in record.dropped[:50]],
         input_tokens=tokens.input if tokens else None,
         output_tokens=tokens.output if tokens else None,
