@@ -5,18 +5,26 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from concurrent.futures import Future
+from importlib.util import find_spec
 
-from sseproxy.core.errors import ProviderError
+from sseproxy.core.errors import ConfigError, ProviderError
 
 Headers = dict[str, str]
 
 _FITS_A_HEADER = re.compile("[!-~]+")
 
 
+def require(module: str, extra: str, setting: str) -> None:
+    """Looks without importing, since these libraries are slow to load."""
+    if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+        library = module.replace(".", "-")
+        raise ConfigError(f"{setting}: {library} is not installed; install sseproxy with its `{extra}` extra")
+
+
 class Credentials:
     """Used on the thread that makes the call, so a slow renewal gets keep-alives like any other wait."""
 
-    def sign(self, url: str, headers: Headers, body: bytes) -> Headers:
+    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
         """The headers to send with exactly these bytes."""
         return headers
 
@@ -33,7 +41,7 @@ class ApiKey(Credentials):
     def __init__(self, header: str, key: str) -> None:
         self._header = {header.lower(): f"Bearer {key}" if header.lower() == "authorization" else key}
 
-    def sign(self, url: str, headers: Headers, body: bytes) -> Headers:
+    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
         return headers | self._header
 
 
@@ -55,7 +63,7 @@ class ExpiringToken(Credentials, ABC):
     def is_fresh(self) -> bool:
         """Whether the token that was last fetched will last for a while yet."""
 
-    def sign(self, url: str, headers: Headers, body: bytes) -> Headers:
+    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
         token = self._token
         return headers | {"authorization": f"Bearer {token if token and self.is_fresh() else self._renewed(token)}"}
 

@@ -54,7 +54,15 @@ class ChatEndpoint(Endpoint):
 
 
 class ResponsesEndpoint(Endpoint):
-    paths = {"generate": "/responses", "count": "/responses/input_tokens", "embed": "/embeddings"}
+    paths = {
+        "generate": "/responses",
+        "count": "/responses/input_tokens",
+        "compact": "/responses/compact",
+        "embed": "/embeddings",
+    }
+
+    def path(self, asked: ClientRequest, stream: bool) -> str | None:
+        return asked.route["path"] if asked.operation == "stored" else super().path(asked, stream)
 
 
 class AnthropicEndpoint(Endpoint):
