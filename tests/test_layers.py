@@ -15,7 +15,7 @@ LAYERS = [  # a part may import those of its own line and of the lines below
     "__main__",
     "cli",
     "__init__ web",
-    "ops server",
+    "ops server state",
     "exchange",
     "operations routing upstream",
     "gate providers",

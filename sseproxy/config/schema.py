@@ -34,6 +34,7 @@ class Server(Table, kw_only=True, frozen=True):
     send_timeout: Seconds = 60
     drain_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 25
     max_request_bytes: Count = 64 * MIB
+    max_pending_bytes: Count = 256 * MIB
     max_event_bytes: Count = 32 * MIB
     max_folded_bytes: Count = 128 * MIB
     on_cut: OnCut = "error"
@@ -46,6 +47,10 @@ class Server(Table, kw_only=True, frozen=True):
     retention_days: Count | None = None
     stored_responses: str | bool | None = None  # unset: beside the ledger when standalone, none when embedded
     stored_responses_days: Count = 30
+    stored_responses_bytes: Count = 1024 * MIB
+    otlp_endpoint: str | None = None
+    otlp_headers_env: dict[str, str] = {}
+    otlp_service_name: str = "sseproxy"
     log_format: Literal["text", "json"] = "text"
     env_file: str | None = None
     captures: str | None = None  # a folder
@@ -62,6 +67,7 @@ class Provider(Quirks, kw_only=True, frozen=True):
     aws_auth: bool = False
     azure_auth: bool = False
     region: str | None = None  # AWS
+    claude_models: tuple[str, ...] = ("*claude*",)  # a cloud serves these in Anthropic's format
     connect_timeout: Seconds | None = None  # these three default to the [server] settings
     first_output_timeout: Seconds | None = None
     idle_timeout: Seconds | None = None

@@ -1,66 +1,86 @@
 """Gets a request its answer: from the first target that gives one."""
 
-from collections.abc import Generator, Iterator
-from functools import partial
+from collections import deque
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.jsontext import dumps
 from sseproxy.exchange.backends import Backends
+from sseproxy.exchange.calls import call_target, note_health
 from sseproxy.exchange.exchange import Exchange
-from sseproxy.exchange.outbound import prepare
 from sseproxy.exchange.outcome import Outcome
+from sseproxy.exchange.pump import Source
+from sseproxy.exchange.resume.policy import resume, stream_for
 from sseproxy.gate.plan import ReplyPlan
 from sseproxy.gate.table import Sequel, sequel
 from sseproxy.operations.registry import OPERATIONS
-from sseproxy.routing.router import Target
+from sseproxy.routing.router import Route
 from sseproxy.upstream.reader import ResponseReader
 
 
 def from_targets(exchange: Exchange, backends: Backends) -> Iterator[bytes]:
-    asked, client = exchange.asked, exchange.client
-    targets = backends.router.targets(asked.model, asked.fields.get(client.wire.history_field))
-    targets = [each for each in targets if each.cooling_name == exchange.pinned] or targets
-    refusals: list[ApiError] = []
-    failures: list[ApiError] = []
-    for target in targets:
+    route = _route(exchange, backends)
+    exchange.first_choice = route.first_choice
+    exchange.stream = stream_for(route, exchange.client, exchange.asked, exchange.server.max_folded_bytes)
+    targets, overflow = route.targets, route.overflow
+    waiting = deque(targets)
+    failure: ApiError | None = None
+    while waiting:
+        target = waiting.popleft()
         try:
-            outcome = yield from _attempt(exchange, backends, target, final=target is targets[-1])
+            attempt = call_target(exchange, backends, target, final=not (waiting or overflow))
         except CallerError as refusal:  # a later target may be able to express the request
             if estimate := _stand_in(exchange, refusal, None):
                 yield estimate
                 return
-            refusals.append(refusal.with_traceback(None))
+            failure = failure or refusal.with_traceback(None)
             continue
-        if not outcome.error:
-            backends.cooldowns.succeeded(target.cooling_name, outcome.seconds)
-            return
-        if estimate := _stand_in(exchange, outcome.error, outcome.status):
+        outcome = yield from attempt
+        if outcome.error and (estimate := _stand_in(exchange, outcome.error, outcome.status)):
             yield estimate
             return
-        failures.append(outcome.error)
-        if sequel(outcome.error, exchange.stream.has_output) is Sequel.TELL_CLIENT:
-            break
-        backends.cooldowns.failed(target.cooling_name, outcome.error.retry_after)
-    raise failures[-1] if failures else refusals[0]
+        if _lacks_state(exchange, outcome):
+            failure = outcome.error
+            continue
+        note_health(backends, target, outcome)
+        if not (failure := outcome.error):
+            return
+        match sequel(failure, exchange.stream.has_output):
+            case Sequel.OVERFLOW_TARGETS:
+                targets, waiting, overflow = overflow or targets, deque(overflow), []
+            case Sequel.ON_CUT:
+                after = len(targets) - len(waiting)
+                yield from resume(exchange, backends, outcome, targets[after:] + targets[:after], route.max_resumes)
+                return
+            case Sequel.TELL_CLIENT:
+                break
+    assert failure
+    raise failure
 
 
 def from_reply(exchange: Exchange, reader: ResponseReader, plan: ReplyPlan) -> Iterator[bytes]:
     """The answer from a reply that is already at hand."""
-    outcome = yield from exchange.attempt(reader, plan)
+    outcome = yield from exchange.attempt(Source(reader), plan, final=True)
     if outcome.error:
         raise outcome.error
 
 
-def _attempt(exchange: Exchange, backends: Backends, target: Target, final: bool) -> Generator[bytes, None, Outcome]:
-    """No generator itself, so that the call's body is freed once it has been sent."""
-    call = prepare(exchange.asked, exchange.client, target, backends, exchange.caller.header)
-    plan = replace(call.plan, editors=(*call.plan.editors, *exchange.editors))
-    reader = ResponseReader(partial(call.send, backends.http))
-    for observer in exchange.observers:
-        observer.provider_asked(call, reader)
-    return exchange.attempt(reader, plan, target=target, dropped=call.dropped, final=final)
+def _route(exchange: Exchange, backends: Backends) -> Route:
+    asked = exchange.asked
+    history = asked.fields.get(exchange.client.wire.history_field)
+    route = backends.router.route(asked.model, history, OPERATIONS[asked.operation].may_replace)
+    if pinned := exchange.pinned:
+        return replace(route, targets=pinned, overflow=[], first_choice=pinned[0].name)
+    return route
+
+
+def _lacks_state(exchange: Exchange, outcome: Outcome) -> bool:
+    """The request names an id that this account does not know. Another may, and this one is not unwell."""
+    if not (exchange.names_state and outcome.error) or exchange.stream.has_output:
+        return False
+    return outcome.status == 404 or outcome.error.code == "previous_response_not_found"
 
 
 def _stand_in(exchange: Exchange, failure: ApiError, status: int | None) -> bytes | None:

@@ -12,19 +12,18 @@ from msgspec.structs import replace
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, GatewayError
 from sseproxy.core.events import Editor
-from sseproxy.core.record import Ending, Record
+from sseproxy.core.record import Attempt, Ending, Record
 from sseproxy.exchange import headers
 from sseproxy.exchange.attribution import Attribution
 from sseproxy.exchange.caller import Caller, ClientLeft
 from sseproxy.exchange.observer import Observer
-from sseproxy.exchange.outcome import MAX_RECORDED_TEXT, Outcome
-from sseproxy.exchange.pump import Patience, Pump
+from sseproxy.exchange.outcome import MAX_RECORDED_TEXT, Outcome, total_tokens
+from sseproxy.exchange.pump import Pump, Source
 from sseproxy.formats.interfaces import ClientRequest, Format
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.plan import ReplyPlan
 from sseproxy.gate.stream import ClientStream
 from sseproxy.routing.router import Target
-from sseproxy.upstream.reader import ResponseReader
 
 CLIENT_LEFT = 499
 
@@ -47,7 +46,9 @@ class Exchange:
         self.key: str | None = None  # the caller's name
         self.attribution = Attribution()
         self.editors: list[Callable[[], Editor]] = []  # from stages; with any, the reply is rebuilt
-        self.pinned: str | None = None  # the `cooling_name` of the one target that holds state which the request names
+        self.pinned: list[Target] = []  # if any, the only targets: they hold state that the request names
+        self.names_state = False  # it names an id that some provider may hold
+        self.first_choice: str | None = None
         self.local = False  # the gateway answered by itself
         self.status: int | None = None
         self.headers = {"x-sseproxy-request-id": self.id}
@@ -57,7 +58,8 @@ class Exchange:
         self._first_output_seconds: float | None = None
         self._pumps: list[Pump] = []
         self._error: ApiError | None = None
-        self._delivered = self._finished = False
+        self._resumed: dict[int, str] = {}  # the repair that followed each attempt that broke off
+        self._answered = self._delivered = self._finished = False
 
     @property
     def streaming(self) -> bool:
@@ -76,39 +78,35 @@ class Exchange:
             yield data
         self._delivered = True
 
-    def attempt(
-        self,
-        reader: ResponseReader,
-        plan: ReplyPlan,
-        *,
-        target: Target | None = None,
-        dropped: Sequence[str] = (),
-        patience: Patience | None = None,
-        final: bool = True,
-    ) -> Generator[bytes, None, Outcome]:
+    def attempt(self, source: Source, plan: ReplyPlan, *, final: bool) -> Generator[bytes, None, Outcome]:
         """Run one reply through a gate. `final` says that no other could take its place."""
-        pump = Pump(reader, Gate(plan, self.stream), self.caller, self.observers, target, dropped)
-        self._pumps.append(pump)
-        writes = pump.run(patience or Patience.of(self.server), self._silent_since, final)
+        stream = self.stream
+        self._pumps.append(pump := Pump(source, Gate(plan, stream), self.caller, self.observers))
+        writes = pump.run(self.server, self._silent_since, final)
         for written in writes:
             if self.status is None:
-                self._settle(200, target_is_known=final or self.stream.begun)
-            if self.stream.has_output:
-                self._first_output_seconds = time.monotonic() - self._began
-                self.asked.fields.clear()  # no other target will need them, and the stream may be long
+                self._settle(200, target_is_known=stream.begun or (final and not stream.may_resume))
+            if stream.has_output and stream.begun:
+                self._first_output_seconds = self._first_output_seconds or time.monotonic() - self._began
+                if not stream.may_resume:
+                    self.asked.fields.clear()  # no other target will need them, and the stream may be long
                 yield written
                 break
             yield written
         yield from writes
-        self._silent_since = pump.wrote_at
+        self._silent_since = pump.heard_by_client_at
         if error := pump.gate.error:
             error.scrub(self._secrets())
             pump.close()
         return pump.outcome()
 
+    def resumed(self, repair: str) -> None:
+        """The last attempt broke off, and a further one is about to take over."""
+        self._resumed[len(self._pumps) - 1] = repair
+
     def answer_locally(self, body: bytes) -> bytes:
         self.local = True
-        self.stream.new_attempt()
+        self.stream.new_attempt(None)
         self.stream.end(body)
         self._settle(200, target_is_known=False)
         return self.stream.take()
@@ -118,6 +116,7 @@ class Exchange:
         if self._finished:
             return
         self._finished, seconds = True, time.monotonic() - self._began
+        self._answered = self.stream.ending is not None  # what is read from here on reaches no client
         try:
             for observer in self.observers:
                 observer.settled()
@@ -157,13 +156,19 @@ class Exchange:
         if target_is_known and self._pumps:
             pump = self._pumps[-1]
             self.headers |= headers.to_client(pump.reader.headers, self._secrets)
-            if pump.target:
-                self.headers["x-sseproxy-target"] = quote(f"{pump.target.name}/{pump.target.model}", safe="/:@+=[]")
+            if target := pump.source.target:
+                self.headers["x-sseproxy-target"] = quote(f"{target.name}/{target.model}", safe="/:@+=[]")
 
     def _record(self, outcomes: list[Outcome], seconds: float) -> Record:
-        attempts = [each.as_attempt(each.target, self._began, resumed=False) for each in outcomes if each.target]
+        attempts = [
+            self._as_attempt(each, each.target, place in self._resumed)
+            for place, each in enumerate(outcomes)
+            if each.target
+        ]
         last = outcomes[-1] if outcomes else None
         repairs = last.repairs if last and (last.whole or not self.local) else []
+        if last and last.whole:
+            repairs = [*dict.fromkeys(self._resumed.values()), *repairs]
         breakdown = last.breakdown if last and last.whole else None
         return Record(
             id=self.id,
@@ -175,6 +180,7 @@ class Exchange:
             key=self.key,
             model=self.asked.model[:MAX_RECORDED_TEXT] or None,
             target=attempts[-1].target if attempts else None,
+            first_choice=self.first_choice,
             local=self.local,
             attempts=attempts,
             status=self.status or CLIENT_LEFT,
@@ -182,8 +188,8 @@ class Exchange:
             error=self._error.message[:MAX_RECORDED_TEXT] if self._error else breakdown,
             repairs=repairs,
             dropped=[each[:100] for each in last.dropped[:100]] if last else [],
-            tokens=last.tokens if last else None,
-            tokens_partial=bool(last and last.tokens_partial),
+            tokens=total_tokens(outcomes),
+            tokens_partial=any(each.tokens_partial for each in outcomes),
             tags=self.attribution.tags,
             user=self.attribution.user,
             caller_request_id=self.attribution.caller_request_id,
@@ -191,10 +197,15 @@ class Exchange:
             seconds=seconds,
         )
 
+    def _as_attempt(self, outcome: Outcome, target: Target, resumed: bool) -> Attempt:
+        if outcome.request_id and any(secret in outcome.request_id for secret in self._secrets()):
+            outcome = replace(outcome, request_id=None)
+        return outcome.as_attempt(target, self._began, resumed and outcome.first_output_seconds is not None)
+
     def _ending(self, repairs: list[str]) -> Ending:
         if self._error:
             return "failed"
         # Only with the socket in sight does an unfinished iteration show that the last write failed.
-        if self.stream.ending is None or (self.caller.has_left and not self._delivered):
+        if not self._answered or (self.caller.has_left and not self._delivered):
             return "abandoned"
         return "repaired" if repairs else "clean"

@@ -1,23 +1,37 @@
 """The call that one target gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import bad_request
-from sseproxy.core.jsontext import dumps
+from sseproxy.core.events import Editor
+from sseproxy.core.jsontext import Json, dumps
 from sseproxy.exchange import headers
 from sseproxy.exchange.backends import Backends
 from sseproxy.formats.interfaces import ClientRequest, Destination, Format
 from sseproxy.gate.plan import ReplyPlan
+from sseproxy.operations.batches import Batches
 from sseproxy.operations.registry import OPERATIONS
 from sseproxy.providers.credentials.kinds import Credentials
+from sseproxy.providers.profiles import profile_for
 from sseproxy.routing.router import Target
 from sseproxy.upstream.client import HttpClient
 from sseproxy.upstream.connections import Lease
+from sseproxy.upstream.gathering import gathered
 from sseproxy.upstream.given import Response
+
+
+class Variation(Struct, frozen=True, kw_only=True):
+    """What one attempt asks, which after a cut is not what the client asked."""
+
+    asked: ClientRequest
+    amend: Callable[[Json], Json] | None = None  # edits the body, in the provider's format
+    editor: Callable[[], Editor] | None = None  # with one, the reply is rebuilt as if it were translated
 
 
 class Outbound(Struct, frozen=True, kw_only=True):
@@ -28,45 +42,68 @@ class Outbound(Struct, frozen=True, kw_only=True):
     credentials: Credentials
     plan: ReplyPlan
     dropped: list[str]
+    batches: Batches | None = None  # several calls in place of one; `body` then shows them, one a line
 
     def send(self, http: HttpClient, lease: Lease) -> Response:
-        signed = self.credentials.sign(self.url, self.headers, self.body)
-        response = http.post(self.url, signed, self.body, lease)
+        if self.batches:
+            return gathered(self.batches, partial(self._post, http, lease), lease, self.plan.max_folded_bytes)
+        return self._post(http, lease, self.body)
+
+    def _post(self, http: HttpClient, lease: Lease, body: bytes) -> Response:
+        post = partial(
+            http.post, self.url, body=body, lease=lease, connect_timeout=self.target.provider.connect_timeout
+        )
+        response = post(signed := self.credentials.sign(self.url, self.headers, body))
         if response.status_code == 401 and self.credentials.refused(signed):
             response.close()
-            response = http.post(self.url, self.credentials.sign(self.url, self.headers, self.body), self.body, lease)
+            response = post(self.credentials.sign(self.url, self.headers, body))
         return response
 
 
 def prepare(
-    asked: ClientRequest, client: Format, target: Target, backends: Backends, client_header: Callable[[str], str | None]
+    variation: Variation,
+    client: Format,
+    target: Target,
+    backends: Backends,
+    client_header: Callable[[str], str | None],
+    editors: Sequence[Callable[[], Editor]],
 ) -> Outbound:
     """Raises a `CallerError` if this target cannot take the request."""
+    asked = variation.asked
     operation, provider, config = OPERATIONS[asked.operation], target.provider, backends.config
     endpoint = operation.endpoint(asked, client, provider, target.model)
     upstream, stream = endpoint.format, operation.streams(asked, provider)
+    sent = headers.to_provider(endpoint, config.secrets, client_header, client.wire.family == upstream.wire.family)
+    credentials = backends.keyring.credentials(target.name, target.key_name, endpoint)
+    outbound = partial(Outbound, target=target, credentials=credentials)
+    if batches := operation.batches(asked, client, endpoint):
+        plan = reply_plan(asked, client, upstream, config.server, asked_stream=False)
+        plan = replace(plan, max_event_bytes=plan.max_folded_bytes)  # the one body is the gateway's own
+        body = b"\n".join(batches.bodies)
+        return outbound(url=batches.url, headers=sent, body=body, plan=plan, dropped=batches.dropped, batches=batches)
     if (url := endpoint.url(asked, stream)) is None:
         raise operation.unsupported(upstream)
     issuer = f"{target.name}#{target.key_name}" if upstream.wire.signs_per_key and target.key_name else target.name
     to = Destination(
-        model=target.model, quirks=provider, issuer=issuer, operation=asked.operation, first_choice=target.first_choice
+        model=target.model,
+        quirks=provider,
+        issuer=issuer,
+        operation=asked.operation,
+        first_choice=target.first_choice,
+        profile=profile_for(provider, target.model),
     )
     try:
         translation = operation.body(asked, client, upstream, to)
-        body = dumps(endpoint.body(translation.body, asked, stream))
+        sent, fields = endpoint.arrange(sent, translation.body)
+        fields = variation.amend(fields) if variation.amend else fields
+        body = dumps(endpoint.body(fields, asked, stream))
     except RecursionError:
         raise bad_request("body", "is nested too deeply.") from None
-    details = {"deframer": endpoint.deframer, "editors": translation.editors, "issuer": issuer}
+    details = {"deframer": endpoint.deframer, "editors": (*translation.editors, *editors), "issuer": issuer}
     plan = reply_plan(asked, client, upstream, config.server, asked_stream=stream, **details)
-    return Outbound(
-        target=target,
-        url=url,
-        headers=headers.to_provider(endpoint, config.secrets, client_header, plan.same_family),
-        body=body,
-        credentials=backends.keyring.credentials(target.name, target.key_name, endpoint),
-        plan=plan,
-        dropped=translation.dropped,
-    )
+    if variation.editor:
+        plan = replace(plan, same_family=False, editors=(*translation.editors, variation.editor, *editors))
+    return outbound(url=url, headers=sent, body=body, plan=plan, dropped=translation.dropped)
 
 
 def reply_plan(asked: ClientRequest, client: Format, upstream: Format, server: Server, **details: Any) -> ReplyPlan:
@@ -75,6 +112,7 @@ def reply_plan(asked: ClientRequest, client: Format, upstream: Format, server: S
         asked=asked,
         client=client,
         upstream=upstream,
+        same_family=client.wire.family == upstream.wire.family,
         max_event_bytes=server.max_event_bytes,
         max_folded_bytes=server.max_folded_bytes,
         classifier=operation.classifier,

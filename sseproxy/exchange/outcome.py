@@ -16,7 +16,6 @@ class Outcome(Struct, frozen=True, kw_only=True):
     status: int | None  # the provider's
     whole: bool
     error: ApiError | None
-    had_output: bool
     repairs: list[str]
     dropped: list[str]
     breakdown: str | None  # the reply passed through as complete, but its own stop reason says that it failed
@@ -25,6 +24,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     estimate: Tokens | None
     billing: Billing | None
     began: float  # on the monotonic clock
+    first_output_seconds: float | None
     seconds: float
 
     @property
@@ -37,7 +37,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
     @property
     def tokens_partial(self) -> bool:
-        return not self.whole and bool(self.had_output or self.tokens)
+        return not self.whole and bool(self.first_output_seconds or self.tokens)
 
     def as_attempt(self, target: Target, request_began: float, resumed: bool) -> Attempt:
         error = self.error if self.ending == "failed" else None
@@ -50,9 +50,17 @@ class Outcome(Struct, frozen=True, kw_only=True):
             error=error.message[:MAX_RECORDED_TEXT] if error else self.breakdown,
             seconds=self.seconds,
             after_seconds=self.began - request_began,
+            first_output_seconds=self.first_output_seconds,
             request_id=self.request_id,
             resumed=resumed,
             tokens=self.tokens,
             estimate=self.estimate,
             billing=self.billing,
         )
+
+
+def total_tokens(outcomes: list[Outcome]) -> Tokens | None:
+    reported = [each.tokens for each in outcomes if each.tokens]
+    if len(reported) < 2:
+        return reported[0] if reported else None
+    return Tokens(**{kind: sum(getattr(each, kind) for each in reported) for kind in Tokens.__struct_fields__})

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, GatewayError, ProviderError, bad_answer
+from sseproxy.core.record import Tokens
 from sseproxy.exchange.caller import Caller, ClientLeft
 from sseproxy.exchange.headers import request_id, retry_after
 from sseproxy.exchange.observer import Observer
@@ -17,6 +18,7 @@ from sseproxy.framing.frame import Piece, joined
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.table import DONE, FINISHING, TABLE, WAITING
 from sseproxy.routing.router import Target
+from sseproxy.translate.billable import estimated
 from sseproxy.upstream.faults import fell_silent
 from sseproxy.upstream.reader import ResponseReader
 
@@ -26,98 +28,119 @@ TICK = 0.25  # how soon a client that left, or a shutdown, is noticed
 MAX_ERROR_BYTES = 1 << 20
 
 
-class Patience(Struct, frozen=True, kw_only=True):
-    """Seconds of silence."""
+class Source(Struct, frozen=True):
+    """Where one attempt's reply comes from."""
 
-    first_output: float
-    idle: float
-    keepalive: float
-
-    @classmethod
-    def of(cls, server: Server) -> "Patience":
-        return cls(first_output=server.first_output_timeout, idle=server.idle_timeout, keepalive=server.keepalive)
+    reader: ResponseReader
+    target: Target | None = None  # None for a reply that the gateway did not ask for
+    dropped: Sequence[str] = ()  # from the request
+    prompt_tokens: int = 0  # estimated
 
 
 class Pump:
-    def __init__(
-        self,
-        reader: ResponseReader,
-        gate: Gate,
-        caller: Caller,
-        observers: Sequence[Observer],
-        target: Target | None,
-        dropped: Sequence[str],
-    ) -> None:
-        self.reader, self.gate, self.target = reader, gate, target
-        self._caller, self._observers, self._dropped = caller, observers, dropped
-        self.wrote_at = self._began = monotonic()
+    def __init__(self, source: Source, gate: Gate, caller: Caller, observers: Sequence[Observer]) -> None:
+        self.source, self.reader, self.gate = source, source.reader, gate
+        self._caller, self._observers = caller, observers
+        self.heard_by_client_at = self._began = monotonic()
+        self._first_output_at: float | None = None
         self._ended_at: float | None = None
 
-    def run(self, patience: Patience, silent_since: float, final: bool) -> Iterator[bytes]:
+    def run(self, server: Server, silent_since: float, final: bool) -> Iterator[bytes]:
         """The client's writes, until the gate has its verdict. `final` says that no other target could take over."""
         reader, gate, stream = self.reader, self.gate, self.gate.stream
         reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None)
-        keepalive = patience.keepalive if gate.plan.asked.stream else inf
-        now, self.wrote_at = monotonic(), silent_since
-        look_at, deadline, outputs = min(now + TICK, self._caller.stop_at()), now + patience.first_output, 0
+        first_output, idle = _timeouts(server, self.source.target)
+        keepalive = server.keepalive if gate.plan.asked.stream else inf
+        now, self.heard_by_client_at = monotonic(), silent_since
+        look_at, deadline = min(now + TICK, self._caller.stop_at()), now + first_output
         while gate.state in TABLE:
             if now >= look_at:
                 look_at = self._look_around(now)
-            pieces = reader.take(min(deadline, look_at, self.wrote_at + keepalive) - now)
+            pieces = reader.take(min(deadline, look_at, self.heard_by_client_at + keepalive) - now)
             if reader.status and reader.status >= 300 and gate.running:
                 gate.refuse(self._http_error(reader.status, pieces))
                 return
-            self._feed(pieces)
-            now = monotonic()
-            if gate.state is FINISHING:
-                deadline = deadline if gate.outputs == outputs else now + GRACE
-            elif gate.state is not WAITING:
-                deadline = now + patience.idle if pieces else max(deadline, reader.heard_at + patience.idle)
             outputs = gate.outputs
-            if reader.ended and gate.running:
-                gate.close(self._failure())
-            elif now >= deadline and gate.running:
-                self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
-            if stream.ending is not None:
-                for observer in self._observers:
-                    observer.answered(stream.ending, self.target)
+            self._feed(pieces)
+            now, said_something = monotonic(), gate.outputs > outputs
+            if said_something and not outputs:
+                self._first_output_at = now
+            if gate.state is FINISHING:
+                deadline = now + GRACE if said_something else deadline
+            elif gate.state is not WAITING:
+                deadline = now + idle if pieces else max(deadline, reader.heard_at + idle)
+            if reader.ended or now >= deadline or gate.state is DONE:
+                self._conclude()
             written = stream.take()
-            if not written and now >= self.wrote_at + keepalive and gate.running:
-                written = stream.keepalive(final)
+            # The provider's comments do not count, since Codex's idle timer ignores them.
+            is_heard = said_something and bool(written)
+            if not is_heard and now >= self.heard_by_client_at + keepalive and gate.running:
+                written, is_heard = written + stream.keepalive(final), True
             if written:
                 yield written
-                self.wrote_at = monotonic()
-                deadline += self.wrote_at - now  # a slow client is not the provider's fault
-                now = self.wrote_at
+                waited = monotonic() - now  # a slow client is not the provider's fault
+                now, deadline = now + waited, deadline + waited
+                self.heard_by_client_at = now if is_heard else self.heard_by_client_at
 
     def outcome(self) -> Outcome:
-        gate = self.gate
+        gate, whole = self.gate, self.gate.state is DONE
+        ended_at = self._ended_at or monotonic()
+        output_at = self._first_output_at or (ended_at if whole else None)
         return Outcome(
-            target=self.target,
+            target=self.source.target,
             upstream_format=gate.plan.upstream.wire.name,
             status=self.reader.status,
-            whole=gate.state is DONE,
+            whole=whole,
             error=gate.error,
-            had_output=gate.outputs > 0,
             repairs=list(gate.repairs),
-            dropped=list(dict.fromkeys([*self._dropped, *gate.dropped])),
+            dropped=list(dict.fromkeys([*self.source.dropped, *gate.dropped])),
             breakdown=gate.classifier.breakdown,
             request_id=request_id(self.reader.headers),
             tokens=gate.tokens,
-            estimate=None,
+            estimate=self._estimate(),
             billing=gate.classifier.billing,
             began=self._began,
-            seconds=(self._ended_at or monotonic()) - self._began,
+            first_output_seconds=output_at and output_at - self._began,
+            seconds=ended_at - self._began,
         )
 
     def close(self) -> None:
-        """After a whole answer, read on briefly: the connection can serve again, and the gate notes what else came."""
+        """A client may leave at the finish reason, but its usage is still read. After the end, a little more is read,
+        so that the connection can serve again and the gate notes what else came.
+        """
         self._ended_at = self._ended_at or monotonic()
         try:
-            if self.gate.state is DONE:
+            if self.gate.state is FINISHING:
+                for piece in self._rest(GRACE):
+                    self._feed([piece])
+                    if not self.gate.running:
+                        break
+            if self.gate.state is DONE and not self.gate.stopped_early:
                 self._feed(list(self._rest(LINGER)))
         finally:
             self.reader.close()
+
+    def _conclude(self) -> None:
+        gate = self.gate
+        if gate.running and self.reader.ended:
+            gate.close(self._failure())
+        elif gate.running:
+            self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
+        if gate.stream.ending is not None:
+            for observer in self._observers:
+                observer.answered(gate.stream.ending, self.source.target)
+
+    def _estimate(self) -> Tokens | None:
+        """For a call that the provider has taken on, if its report is missing or may be short."""
+        gate, status = self.gate, self.reader.status
+        if status is None:
+            may_bill = self.reader.was_sent and not (gate.error and gate.error.status == 502)
+        else:
+            may_bill = status < 300 and bool(gate.outputs or gate.tokens or not gate.error or gate.error.status == 504)
+        is_reported = gate.tokens and gate.state in (FINISHING, DONE) and not gate.stopped_early
+        if not (may_bill and self.source.target) or is_reported:
+            return None
+        return estimated(gate.tokens, self.source.prompt_tokens, gate.outputs, gate.output_bytes)
 
     def _feed(self, pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -164,6 +187,12 @@ class Pump:
             for piece in self.reader.take(left):
                 size += len(joined(piece))
                 yield piece
+
+
+def _timeouts(server: Server, target: Target | None) -> tuple[float, float]:
+    """For the first output, and for silence after it."""
+    own = target.provider if target else server
+    return own.first_output_timeout or server.first_output_timeout, own.idle_timeout or server.idle_timeout
 
 
 def _no_output() -> ProviderError:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from msgspec import Raw, Struct
 
@@ -16,9 +16,11 @@ from sseproxy.core.errors import ApiError, bad_request
 from sseproxy.core.events import Event, Finish, Reply
 from sseproxy.core.jsontext import Fields, Json, dumps, loads, split_object
 from sseproxy.core.model import Request
+from sseproxy.core.profile import Profile
 from sseproxy.core.quirks import Quirks
 from sseproxy.core.record import Tokens
 from sseproxy.formats.sequencer import Sequencer
+from sseproxy.formats.splicing import Splicer
 from sseproxy.framing.frame import Frame
 
 VERSION = r"(?:/(?P<version>v1(?:alpha|beta1?)?)){0,2}"  # base URLs often lack it, or have it as well
@@ -38,6 +40,7 @@ class ClientRequest(Struct, kw_only=True, frozen=True):
     wants_usage: bool = True
     array: bool = False  # stream a JSON array, not events
     route: dict[str, str] = {}  # the parts of the path that a provider of the same family needs
+    echoed: Json = {}  # fields that a stage took out or overrules, and that the reply repeats
     envelope: Fields | None = None  # what was around `fields`
 
 
@@ -163,6 +166,14 @@ class Wire(ABC):
             raise bad_request("model", "is required.")
         return ClientRequest(operation=operation, model=model, stream=stream and operation == "generate", fields=fields)
 
+    def is_borrowed(self, fields: Fields) -> bool:
+        """Whether a body on this route is spelled in another format, so that it cannot pass through."""
+        return False
+
+    def apply_quirks(self, body: Json, quirks: Quirks) -> list[str]:
+        """Edit a passthrough body as the provider's settings say. Returns what was dropped."""
+        return []
+
     def cap_output(self, body: Json, cap: int | None, quirks: Quirks) -> None:
         """Apply the provider's output settings to a passthrough body."""
         if cap and (value_of(body, self.limit_field, int, "a whole number") or 0) > cap:
@@ -195,6 +206,20 @@ class Wire(ABC):
     def model_list(self, entries: list[Json]) -> Json: ...
 
 
+def no_clients(*_: Any, **__: Any) -> NoReturn:
+    """Stands for the client's side of a format that only providers speak. No route leads to it."""
+    raise NotImplementedError
+
+
+class ProviderWire(Wire):
+    """A format that only providers speak, so that every request to it is translated."""
+
+    drop_reasoning = error_body = model_entry = model_list = no_clients
+
+    def is_error_body(self, data: Json, status: int) -> bool:
+        return False
+
+
 class Destination(Struct, kw_only=True, frozen=True):
     """Whom a translated request is for."""
 
@@ -202,6 +227,7 @@ class Destination(Struct, kw_only=True, frozen=True):
     quirks: Quirks
     issuer: str
     operation: str = "generate"
+    profile: Profile = Profile()
     first_choice: bool = True  # this conversation goes here while all is well
 
 
@@ -209,10 +235,11 @@ class Destination(Struct, kw_only=True, frozen=True):
 class Format:
     wire: Wire
     classifier: type[Classifier]
-    writer: type[Writer]
+    writer: Callable[[Wire, ClientRequest], Writer]
     decoder: type[Decoder]
     parse: Callable[[Json], Request]
     render: Callable[[Request, Destination], Json]
+    splicer: type[Splicer] | None = None
 
 
 def plain(value: Any) -> Any:

@@ -9,6 +9,7 @@ from sseproxy.formats.interfaces import Format
 FORMATS: dict[str, Format] = {
     each.wire.name: each for each in (openai.FORMAT, responses.FORMAT, anthropic.FORMAT, *gemini.FORMATS)
 }
+PROVIDER_FORMATS: dict[str, Format] = {**FORMATS}  # with those that no client speaks
 
 
 def routed(path: str) -> tuple[Format, re.Match[str]] | None:

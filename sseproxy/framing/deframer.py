@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
+from sseproxy.framing.eventstream import FIRST_BYTES, MessageDeframer
 from sseproxy.framing.frame import Deframer, Frame, Piece
 from sseproxy.framing.plain import ArrayDeframer, BodyDeframer
 from sseproxy.framing.sse import EventDeframer
 
 
 def is_event_stream(first_read: bytes) -> bool:
-    return not first_read.lstrip().startswith((b"[", b"{", b"<"))
+    return not first_read.lstrip().startswith((b"[", b"{", b"<", *FIRST_BYTES))
 
 
 class AnyDeframer(Deframer):
-    """Server-sent events, a JSON body or a streamed JSON array."""
+    """Server-sent events, a JSON body, a streamed JSON array or Amazon's binary messages."""
 
     takes_lines = True
     _chosen: Deframer | None = None
@@ -32,4 +33,6 @@ class AnyDeframer(Deframer):
 def _kind_of(first: Piece) -> type[Deframer]:
     if isinstance(first, list):
         return EventDeframer
+    if first.startswith(FIRST_BYTES):
+        return MessageDeframer
     return ArrayDeframer if first.lstrip().startswith(b"[") else BodyDeframer

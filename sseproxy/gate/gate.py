@@ -28,11 +28,16 @@ class Gate:
         self.repairs = self.classifier.repairs
         self._deframer = plan.deframer(plan.max_event_bytes)
         self._converter: Converter | None = None
-        stream.new_attempt()
+        stream.new_attempt(self.classifier)
 
     @property
     def running(self) -> bool:
         return self.state in TABLE
+
+    @property
+    def stopped_early(self) -> bool:
+        """The answer was ended here, before the provider had finished."""
+        return bool(self._converter and self._converter.stopped)
 
     @property
     def tokens(self) -> Tokens | None:

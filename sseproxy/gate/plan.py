@@ -20,6 +20,7 @@ class ReplyPlan(Struct, kw_only=True, frozen=True):
     asked: ClientRequest
     client: Format
     upstream: Format
+    same_family: bool  # what only that family knows may pass
     asked_stream: bool  # of the provider
     max_event_bytes: int
     max_folded_bytes: int
@@ -28,7 +29,3 @@ class ReplyPlan(Struct, kw_only=True, frozen=True):
     deframer: type[Deframer] = AnyDeframer
     editors: tuple[Callable[[], Editor], ...] = ()  # for a reply that is rebuilt
     issuer: str = ""  # who signs the reply's reasoning
-
-    @property
-    def same_family(self) -> bool:
-        return self.client.wire.family == self.upstream.wire.family

@@ -1,11 +1,13 @@
 """The client's side of an answer. It outlives attempts, and it alone writes an ending."""
 
 from sseproxy.core.errors import ApiError
-from sseproxy.formats.interfaces import ClientRequest, Format, Writer
+from sseproxy.formats.interfaces import Classifier, ClientRequest, Format, Writer
 
 
 class ClientStream:
     """Takes the bytes that the client is to get, and gives them out when it may have them. A JSON body is one too."""
+
+    may_resume = False  # a further attempt could take over after output
 
     def __init__(self, client: Format, asked: ClientRequest) -> None:
         self.client, self.asked = client, asked
@@ -20,7 +22,7 @@ class ClientStream:
     def held_bytes(self) -> int:
         return len(self._held)
 
-    def new_attempt(self) -> None:
+    def new_attempt(self, classifier: Classifier | None) -> None:
         """Forget what an earlier attempt wrote and the client has not seen."""
         self._held.clear()
         if not self.begun:
@@ -39,7 +41,8 @@ class ClientStream:
         self.has_output = self.begun
 
     def end(self, ending: bytes) -> None:
-        self.output(ending)
+        self._release(ending)
+        self.has_output = True
         self.ending = ending
 
     def fail(self, error: ApiError) -> list[bytes]:

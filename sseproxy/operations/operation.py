@@ -9,6 +9,7 @@ from sseproxy.formats.interfaces import Classifier, ClientRequest, Destination, 
 from sseproxy.framing.frame import Shape
 from sseproxy.gate.converters import BodyForwarder, Converter
 from sseproxy.gate.plan import ReplyPlan
+from sseproxy.operations.batches import Batches
 from sseproxy.providers.endpoints.endpoint import Endpoint
 from sseproxy.providers.endpoints.registry import endpoint_for
 from sseproxy.translate.bodies import Translation
@@ -20,6 +21,10 @@ class Operation:
     def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
         return endpoint_for(provider, model)
 
+    def may_replace(self, first: str, other: str) -> bool:
+        """Whether another model may answer in place of the one that is listed first."""
+        return True
+
     def streams(self, asked: ClientRequest, provider: Provider) -> bool:
         """Whether the provider is asked for a stream."""
         return asked.stream
@@ -27,6 +32,10 @@ class Operation:
     def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
         """What the provider gets. Raises if its format cannot express the request."""
         return Translation(dict(asked.fields))
+
+    def batches(self, asked: ClientRequest, client: Format, endpoint: Endpoint) -> Batches | None:
+        """The calls that make the answer, if the operation makes them itself in place of one with `body`."""
+        return None
 
     def unsupported(self, upstream: Format) -> CallerError:
         return CallerError(400, f"This provider speaks {upstream.wire.name}, which has no {self.name} route.")

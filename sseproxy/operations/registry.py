@@ -1,8 +1,9 @@
 """The operations, by the name that a request and its record carry."""
 
+from sseproxy.operations.compact import Compact
 from sseproxy.operations.count import Count
 from sseproxy.operations.embed import Embed
 from sseproxy.operations.generate import Generate
 from sseproxy.operations.operation import Operation
 
-OPERATIONS: dict[str, Operation] = {each.name: each for each in (Generate(), Count(), Embed())}
+OPERATIONS: dict[str, Operation] = {each.name: each for each in (Generate(), Count(), Compact(), Embed())}

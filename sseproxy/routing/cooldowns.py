@@ -28,6 +28,9 @@ class Cooldowns:
         self._lock = threading.Lock()
         self.on_cool: Callable[[str, float], None] | None = None  # told each name and its due time
 
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def due(self, name: str) -> float:
         return self._entries.get(name, _HEALTHY).due
 

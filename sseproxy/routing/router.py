@@ -1,24 +1,23 @@
 """From the model name that a client asked for to the targets to try, in order."""
 
+import re
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from hashlib import blake2b
-from typing import Any
+from collections.abc import Callable
 
-import msgspec
+from msgspec import Raw, Struct
 
 from sseproxy.config import Config
-from sseproxy.config.schema import Provider
+from sseproxy.config.schema import Model, OnCut, Provider
 from sseproxy.core.errors import CallerError, bad_request
-from sseproxy.core.jsontext import dumps, loads
 from sseproxy.core.patterns import matches
+from sseproxy.routing.affinity import Conversation
 from sseproxy.routing.cooldowns import Cooldowns
 
 MAX_MODEL_NAME = 512
+_SELECTOR = re.compile(r"(?<=.)\[\w+\]\Z")  # as in Claude Code's `[1m]`; it is the client's own affair
 
 
-class Target(msgspec.Struct):
+class Target(Struct):
     name: str
     provider: Provider
     model: str
@@ -30,21 +29,46 @@ class Target(msgspec.Struct):
         return f"{self.name}/{self.model}#{self.key_name or ''}"
 
 
+class Route(Struct, frozen=True, kw_only=True):
+    targets: list[Target]
+    overflow: list[Target]  # for a prompt that is too long for those
+    first_choice: str  # the provider that would be first if nothing were cooling
+    on_cut: OnCut
+    max_resumes: int
+
+
 class Router:
     def __init__(self, config: Config, cooldowns: Cooldowns) -> None:
         self._config, self._cooldowns = config, cooldowns
 
-    def targets(self, model: str, history: msgspec.Raw | None) -> list[Target]:
-        targets = []
-        for name, upstream_model in self._resolve(model):
-            provider = self._config.providers[name]
-            targets += [Target(name, provider, upstream_model, key) for key in _key_order(provider, history)]
+    def route(
+        self, model: str, history: Raw | None, may_replace: Callable[[str, str], bool] = lambda first, other: True
+    ) -> Route:
+        """`may_replace` says whether another model may answer in place of the one that is listed first."""
+        (entry, model), server = self._entry(model), self._config.server
+        conversation = Conversation(history)
+        names = conversation.spread(entry.targets, entry.weights) if entry.weights else entry.targets
+        first = _split(entry.targets[0], model)[1]
+        targets, overflow = (
+            [target for target in self._targets(each, model, conversation) if may_replace(first, target.model)]
+            for each in (names, entry.overflow)
+        )
         targets[0].first_choice = True
-        if len(targets) == 1:
-            return targets
-        now = time.time()
-        targets.sort(key=lambda target: max(self._cooldowns.due(target.cooling_name), now))
-        return targets[:1] if self._cooldowns.due(targets[0].cooling_name) > now else targets
+        return Route(
+            targets=self._healthy_first(targets),
+            overflow=self._healthy_first(overflow),
+            first_choice=targets[0].name,
+            on_cut=entry.on_cut or server.on_cut,
+            max_resumes=server.max_resumes if entry.max_resumes is None else entry.max_resumes,
+        )
+
+    def every_target(self, model: str) -> list[Target]:
+        """Each target and key that could get this name, whatever is cooling."""
+        entry, model = self._entry(model)
+        return self._targets((*entry.targets, *entry.overflow), model, Conversation(None))
+
+    def without_selector(self, model: str) -> str:
+        return model if not model.endswith("]") or model in self._config.models else _SELECTOR.sub("", model)
 
     def listed(self) -> list[str]:
         names = [name for name in self._config.models if "*" not in name]
@@ -52,47 +76,39 @@ class Router:
             names += [f"{name}/{model}" for model in provider.models]
         return names
 
-    def _resolve(self, model: str) -> list[tuple[str, str]]:
+    def _entry(self, model: str) -> tuple[Model, str]:
+        """The entry for a name, and what a `*` in its targets stands for."""
+        config, model = self._config, self.without_selector(model)
         if len(model) > MAX_MODEL_NAME or not model.isprintable() or {".", ".."} & set(model.split("/")):
             raise bad_request("model", "is not a model name.")
-        config = self._config
+        if model in config.models:
+            return config.models[model], model
         provider, _, rest = model.partition("/")
-        if model not in config.models and provider in config.providers and rest:
-            return [(provider, rest)]
-        patterns = [model] if model in config.models else [name for name in config.models if matches(model, [name])]
-        if patterns:
-            pairs = (target.partition("/") for target in config.models[patterns[0]].targets)
-            return [(name, pattern.replace("*", model)) for name, _, pattern in pairs]
+        if provider in config.providers and rest:
+            return Model(targets=(f"{provider}/*",)), rest
+        if pattern := next((name for name in config.models if matches(model, [name])), None):
+            return config.models[pattern], model
         if len(config.providers) == 1 and not config.models:
-            return [(next(iter(config.providers)), model)]
+            return Model(targets=(f"{next(iter(config.providers))}/*",)), model
         advice = "Ask for a name under [models], or for provider/model."
         raise CallerError(404, f"The model `{model}` is unknown. {advice}", code="model_not_found", param="model")
 
+    def _targets(self, names: tuple[str, ...], model: str, conversation: Conversation) -> list[Target]:
+        targets = []
+        for name, upstream_model in (_split(each, model) for each in names):
+            provider = self._config.providers[name]
+            targets += [Target(name, provider, upstream_model, key) for key in conversation.rank(provider.key_names)]
+        return targets
 
-def _key_order(provider: Provider, history: msgspec.Raw | None) -> list[str | None]:
-    """Each conversation ranks the keys in its own fixed order, so that it keeps hitting one prompt cache."""
-    if len(provider.key_names) < 2:
-        return [*provider.key_names] or [None]
-    opening = blake2b(_opening(history)).digest() if history else b""
-    return [*sorted(provider.key_names, key=lambda name: blake2b(opening + name.encode()).digest())]
-
-
-def _opening(history: msgspec.Raw) -> bytes:
-    """The first user message's words. Later turns repeat them, but move cache marks and change its shape."""
-    with suppress(ValueError, AttributeError, RecursionError):
-        if isinstance(prompt := msgspec.json.decode(history, type=str | list[msgspec.Raw]), str):
-            return dumps([prompt])
-        for turn in map(loads, prompt):
-            if turn.get("role") == "user":
-                return dumps(list(_words(turn)))
-    return b""
+    def _healthy_first(self, targets: list[Target]) -> list[Target]:
+        """If all are cooling, only the one that is due first."""
+        if len(targets) < 2 or self._cooldowns.is_empty():
+            return targets
+        now = time.time()
+        targets = sorted(targets, key=lambda target: max(self._cooldowns.due(target.cooling_name), now))
+        return targets[:1] if self._cooldowns.due(targets[0].cooling_name) > now else targets
 
 
-def _words(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for each in value:
-            yield from _words(each)
-    elif isinstance(value, dict):
-        yield from _words([value.get(name) for name in ("text", "content", "parts")])
+def _split(target: str, asked: str) -> tuple[str, str]:
+    provider, _, model = target.partition("/")
+    return provider, model.replace("*", asked)

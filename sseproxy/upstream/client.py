@@ -41,18 +41,28 @@ class HttpClient:
             except OSError:
                 raise ConfigError(f"server.ca_file: {ca_file} is not a readable PEM file; check the path") from None
 
-    def post(self, url: str, headers: Mapping[str, str], body: Any, lease: Lease) -> requests.Response:
+    def post(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        body: Any,
+        lease: Lease,
+        *,
+        method: str = "POST",
+        connect_timeout: float | None = None,
+    ) -> requests.Response:
         """Blocks until the status line. `body` is bytes, or has a length and can be iterated more than once."""
         request = requests.PreparedRequest()
-        request.method, request.url, request.body = "POST", url, body
+        request.method, request.url, request.body = method, url, body
         request.headers = CaseInsensitiveDict({**headers, "content-length": str(len(body))})
         proxies, pid = self._proxies[urlsplit(url)[:2]], os.getpid()
         adapter = self._adapters.get(pid) or self._adapters.setdefault(pid, _Adapter(self, self._size))
+        timeout = (connect_timeout or self._connect_timeout, None)
         while True:
             began = time.monotonic()
             lease.begin()
             try:
-                response = adapter.send(request, stream=True, timeout=(self._connect_timeout, None), proxies=proxies)
+                response = adapter.send(request, stream=True, timeout=timeout, proxies=proxies)
             except (OSError, ValueError) as error:
                 was_stale = lease.reused and time.monotonic() - began < AT_ONCE
                 if lease.cancelled or lease.needs_new_connection or not was_stale:

@@ -1,13 +1,18 @@
 """Words for a connection that failed. An exception's own text is never used, since it may hold a URL or a key."""
 
+import errno
 import re
 import ssl
 from http.client import BadStatusLine, LineTooLong
 
-from sseproxy.core.errors import ProviderError, bad_answer
+from sseproxy.core.errors import ApiError, GatewayError, ProviderError, bad_answer
+
+_OUR_OWN = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
-def unreachable(error: BaseException, proxy: str | None, *, sent: bool) -> ProviderError:
+def unreachable(error: BaseException, proxy: str | None, *, sent: bool) -> ApiError:
+    if getattr(_root(error), "errno", None) in _OUR_OWN:
+        return GatewayError(503, f"The gateway cannot open a connection ({_cause(error)}).", retry_after=1)
     if sent:
         return broken(error)
     address = (proxy or "").rpartition("@")[2].rpartition("://")[2].partition("/")[0]
@@ -26,8 +31,7 @@ def fell_silent() -> ProviderError:
 
 
 def _cause(error: BaseException) -> str:
-    while (inner := _inner(error)) and not getattr(error, "errno", None):
-        error = inner
+    error = _root(error)
     if isinstance(error, BadStatusLine | LineTooLong) and not isinstance(error, OSError):
         return "it did not answer in valid HTTP"
     if isinstance(error, ssl.SSLError):
@@ -37,6 +41,12 @@ def _cause(error: BaseException) -> str:
     if refused := re.match(r"Tunnel connection failed: ([0-9]{3})", str(error)):
         return f"the proxy answered {refused[1]}"
     return getattr(error, "strerror", None) or type(error).__name__
+
+
+def _root(error: BaseException) -> BaseException:
+    while (inner := _inner(error)) and not getattr(error, "errno", None):
+        error = inner
+    return error
 
 
 def _inner(error: BaseException) -> BaseException | None:

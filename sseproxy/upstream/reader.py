@@ -36,6 +36,10 @@ class ResponseReader:
         self._queue: SimpleQueue[Piece | None] = SimpleQueue()
         self._caught_up = threading.Event()
 
+    @property
+    def was_sent(self) -> bool:
+        return self._lease.connected
+
     def start(self, line_limit: int | None) -> None:
         """With no limit, the body is not split into lines, whatever it looks like."""
         self._caught_up.set()

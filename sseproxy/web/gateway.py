@@ -30,7 +30,7 @@ from sseproxy.web import pages
 from sseproxy.web.access import Access
 from sseproxy.web.body import read_body
 from sseproxy.web.responding import respond, watch_client
-from sseproxy.web.slots import Slots
+from sseproxy.web.slots import Slot, Slots
 
 _ENVELOPE = MARK.encode()
 
@@ -85,9 +85,8 @@ class Gateway:
             exchange.key = key = access.key_of(request)
             if not route:
                 raise pages.no_route(request)
-            self._slots.take(exchange)
-            _read(request, exchange, route)
-            if not access.may_use(key, model := exchange.asked.model):
+            _read(request, exchange, route, self._slots.take(exchange))
+            if not access.may_use(key, model := backends.router.without_selector(exchange.asked.model)):
                 raise CallerError(403, f"This key may not use the model `{model[:500]}`.", param="model")
             if key:
                 self._accounting.admit(key)
@@ -97,11 +96,13 @@ class Gateway:
 
     def _finished(self, record: Record) -> None:
         self._accounting.record(record)
-        log.report(record, self._on_complete, to_stderr=self._standalone)
+        log.report(
+            record, self._on_complete, to_stderr=self._standalone, log_format=self._setup[0].config.server.log_format
+        )
 
 
-def _read(request: Request, exchange: Exchange, route: re.Match[str]) -> None:
-    body = read_body(request, exchange.server.max_request_bytes)
+def _read(request: Request, exchange: Exchange, route: re.Match[str], slot: Slot) -> None:
+    body = read_body(request, exchange.server, slot.hold)
     for observer in exchange.observers:
         observer.client_asked(body)
     asked = exchange.client.wire.read(route, request.args if request.query_string else {}, fields_of(body, "body"))

@@ -61,7 +61,7 @@ def _models(wire: Wire, name: str | None, router: Router, access: Access, key: s
         return wire.model_list([wire.model_entry(each) for each in router.listed() if access.may_use(key, each)])
     if not access.may_use(key, name):
         raise CallerError(403, f"This key may not use the model `{name}`.")
-    router.targets(name, None)  # raises for an unknown one
+    router.every_target(name)  # raises for an unknown one
     return wire.model_entry(name)
 
 

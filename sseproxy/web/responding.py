@@ -9,7 +9,7 @@ from wsgiref.types import WSGIEnvironment
 from werkzeug import Response
 
 from sseproxy.exchange.exchange import CLIENT_LEFT, Exchange
-from sseproxy.server.host import client_socket, has_left
+from sseproxy.server.host import client_socket, has_left, reset_unless_whole
 
 
 def watch_client(exchange: Exchange, environ: WSGIEnvironment) -> None:
@@ -49,7 +49,7 @@ class _ExchangeResponse(Response):
         watch_client(self._exchange, environ)  # for `relay`, this is the first sight of the client's socket
         if self.response is not self._writes or environ["REQUEST_METHOD"] == "HEAD":
             return super().get_app_iter(environ)
-        return _Closing(self._writes, self.close)
+        return _Closing(reset_unless_whole(environ, self._writes), self.close)
 
 
 @dataclass

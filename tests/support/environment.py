@@ -14,13 +14,18 @@ PATIENCE = 30  # seconds; only a failing test waits this long
 
 _KEPT = {"PATH", "LANG", "TZ", "TMPDIR", "TEMP", "TMP", "SYSTEMROOT", "LD_LIBRARY_PATH", "CI"}
 _KEPT_PREFIXES = ("SSEPROXY_TEST_", "PYTEST_", "COVERAGE_", "HYPOTHESIS_", "PLAYWRIGHT_", "LC_")
+_NO_METADATA = {  # the clouds' libraries would otherwise ask a metadata address, or a developer's tools, for a login
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
+}
 
 
 def clean_environment(home, **extra):
     kept = {name: value for name, value in os.environ.items() if name in _KEPT or name.startswith(_KEPT_PREFIXES)}
     # NO_PROXY also turns off the proxy that macOS and Windows keep outside the environment.
     own = {"HOME": str(home), "USERPROFILE": str(home), "PYTHONPATH": str(ROOT), "NO_PROXY": "127.0.0.1"}
-    return kept | own | extra
+    return kept | own | _NO_METADATA | extra
 
 
 def made_up_key(variable):

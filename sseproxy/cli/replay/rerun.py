@@ -16,7 +16,7 @@ from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.observer import OnRecord
 from sseproxy.exchange.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest, Destination, fields_of
-from sseproxy.formats.registry import FORMATS
+from sseproxy.formats.registry import FORMATS, PROVIDER_FORMATS
 from sseproxy.operations.registry import OPERATIONS
 from sseproxy.ops.captures import VERSION, CapturedCall, CaptureFile
 from sseproxy.translate.bodies import Translation
@@ -36,7 +36,8 @@ def load(path: Path) -> CaptureFile:
         capture = msgspec.convert(content, CaptureFile)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is damaged ({error})") from None
-    if unknown := {capture.record.client_format, *(call.format for call in capture.calls)} - FORMATS.keys():
+    unknown = {call.format for call in capture.calls} - PROVIDER_FORMATS.keys()
+    if unknown := unknown | ({capture.record.client_format} - FORMATS.keys()):
         raise ValueError(f"it holds the unknown format {unknown.pop()!r}")
     if capture.record.operation not in OPERATIONS:
         raise ValueError(f"it holds the unknown operation {capture.record.operation!r}")
@@ -46,7 +47,7 @@ def load(path: Path) -> CaptureFile:
 def replay(capture: CaptureFile, call: CapturedCall) -> tuple[Record, bytes]:
     """What one call's reply would give the client now."""
     original = capture.record
-    client, upstream = FORMATS[original.client_format], FORMATS[call.format]
+    client, upstream = FORMATS[original.client_format], PROVIDER_FORMATS[call.format]
     records: list[Record] = []
     exchange = Exchange(client, Server(), Caller(), [OnRecord(records.append)])
     exchange.id, exchange.started_at = original.id, original.started_at

@@ -7,10 +7,19 @@ from sseproxy.formats.gemini.decode import GeminiDecoder
 from sseproxy.formats.gemini.encode import GeminiWriter
 from sseproxy.formats.gemini.parse import parse
 from sseproxy.formats.gemini.render import render
+from sseproxy.formats.gemini.resume import GeminiSplicer
 from sseproxy.formats.gemini.wire import CloudCodeWire, GeminiWire, VertexWire
 from sseproxy.formats.interfaces import Format
 
 FORMATS = tuple(
-    Format(wire, GeminiClassifier, GeminiWriter, GeminiDecoder, parse, partial(render, call_ids=wire.takes_call_ids))
+    Format(
+        wire,
+        GeminiClassifier,
+        GeminiWriter,
+        GeminiDecoder,
+        parse,
+        partial(render, call_ids=wire.takes_call_ids),
+        GeminiSplicer,
+    )
     for wire in (GeminiWire(), VertexWire(), CloudCodeWire())
 )

@@ -6,6 +6,7 @@ from sseproxy.formats.openai.decode import ChatDecoder
 from sseproxy.formats.openai.encode import ChatWriter
 from sseproxy.formats.openai.parse import parse
 from sseproxy.formats.openai.render import render
+from sseproxy.formats.openai.resume import ChatSplicer
 from sseproxy.formats.openai.wire import ChatWire
 
-FORMAT = Format(ChatWire(), ChatClassifier, ChatWriter, ChatDecoder, parse, render)
+FORMAT = Format(ChatWire(), ChatClassifier, ChatWriter, ChatDecoder, parse, render, ChatSplicer)

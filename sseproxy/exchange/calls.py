@@ -1,0 +1,39 @@
+"""One attempt on one target, and what it says about that target's health."""
+
+from collections.abc import Generator
+from functools import partial
+
+from sseproxy.core.errors import ProviderError
+from sseproxy.exchange.backends import Backends
+from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.outbound import Variation, prepare
+from sseproxy.exchange.outcome import Outcome
+from sseproxy.exchange.pump import Source
+from sseproxy.routing.router import Target
+from sseproxy.translate.billable import prompt_tokens
+from sseproxy.upstream.reader import ResponseReader
+
+Attempting = Generator[bytes, None, Outcome]
+
+
+def call_target(
+    exchange: Exchange, backends: Backends, target: Target, *, final: bool, variation: Variation | None = None
+) -> Attempting:
+    """Raises a `CallerError` at once if the target cannot take the request.
+
+    It is no generator itself, so that the call's body is freed once it has been sent.
+    """
+    variation = variation or Variation(asked=exchange.asked)
+    call = prepare(variation, exchange.client, target, backends, exchange.caller.header, exchange.editors)
+    reader = ResponseReader(partial(call.send, backends.http))
+    for observer in exchange.observers:
+        observer.provider_asked(call, reader)
+    source = Source(reader, target, call.dropped, prompt_tokens(call.body))
+    return exchange.attempt(source, call.plan, final=final)
+
+
+def note_health(backends: Backends, target: Target, outcome: Outcome) -> None:
+    if not outcome.error:
+        backends.cooldowns.succeeded(target.cooling_name, outcome.seconds)
+    elif isinstance(outcome.error, ProviderError):
+        backends.cooldowns.failed(target.cooling_name, outcome.error.retry_after)

@@ -1,0 +1,1 @@
+"""`on_cut`: further attempts for an answer that broke off."""

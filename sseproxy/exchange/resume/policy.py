@@ -1,0 +1,87 @@
+"""Decides whether and where an answer that broke off goes on. It reads only what the client's stream has said."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from sseproxy.core.errors import CallerError, GatewayError, ProviderError
+from sseproxy.exchange.backends import Backends
+from sseproxy.exchange.calls import call_target, note_health
+from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.outbound import Variation
+from sseproxy.exchange.outcome import Outcome
+from sseproxy.exchange.resume.echo import Departed
+from sseproxy.exchange.resume.request import further_request
+from sseproxy.formats.interfaces import ClientRequest, Format
+from sseproxy.gate.converters import MISSHAPEN
+from sseproxy.gate.holding import HeldStream, LiveStream
+from sseproxy.gate.stream import ClientStream
+from sseproxy.providers.profiles import profile_for
+from sseproxy.routing.router import Route, Target
+
+
+def stream_for(route: Route, client: Format, asked: ClientRequest, limit: int) -> ClientStream:
+    if route.on_cut == "error" or not (route.max_resumes and asked.stream and asked.operation == "generate"):
+        return ClientStream(client, asked)
+    if route.on_cut == "continue" and asked.choices == 1 and not _is_constrained(client, asked):
+        return LiveStream(client, asked, limit)
+    return HeldStream(client, asked, limit)
+
+
+def resume(
+    exchange: Exchange, backends: Backends, cut: Outcome, targets: Sequence[Target], tries: int
+) -> Iterator[bytes]:
+    """Further attempts, on `targets` in turn. If none ends whole, the first failure is the one that is raised."""
+    turn, may_prefill = deque(targets), True
+    while tries and turn and exchange.stream.may_resume:
+        target = turn[0]
+        try:
+            variation, repair = _further(exchange, cut, target, may_prefill)
+            attempt = call_target(exchange, backends, target, final=False, variation=variation)
+        except _CannotGoOn:
+            break
+        except CallerError:  # its format cannot express the request
+            turn.popleft()
+            continue
+        exchange.resumed(repair)
+        outcome = yield from attempt
+        if not isinstance(error := outcome.error, Departed):
+            note_health(backends, target, outcome)
+        if not error:
+            return
+        if isinstance(error, GatewayError):
+            break
+        tries -= 1
+        if isinstance(error, ProviderError):
+            turn.rotate(-1)
+        elif variation and variation.amend:
+            may_prefill = False  # its profile was wrong about that
+        else:
+            turn.popleft()
+    assert cut.error
+    raise cut.error
+
+
+class _CannotGoOn(Exception):
+    pass
+
+
+def _further(exchange: Exchange, cut: Outcome, target: Target, may_prefill: bool) -> tuple[Variation | None, str]:
+    stream = exchange.stream
+    if not (isinstance(stream, LiveStream) and stream.begun):
+        return None, "restarted"
+    try:
+        said = stream.said()
+        prefill = profile_for(target.provider, target.model).prefill if may_prefill else "no"
+        variation = further_request(exchange.asked, said, prefill, cut.tokens)
+    except MISSHAPEN:  # in passthrough, nothing has checked the request or these events
+        raise _CannotGoOn from None
+    if not said.can_go_on:
+        raise _CannotGoOn
+    return variation, "continued" if any(said.texts) else "restarted"
+
+
+def _is_constrained(client: Format, asked: ClientRequest) -> bool:
+    try:
+        return not client.splicer or client.splicer.is_constrained(asked.fields)
+    except MISSHAPEN:  # the provider will say what is wrong with it
+        return True

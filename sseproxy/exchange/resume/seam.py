@@ -1,0 +1,87 @@
+"""Edits a further attempt's reply, so that it follows on exactly from what the client has."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event, Finish
+from sseproxy.core.model import Text, Thinking
+from sseproxy.core.record import Tokens
+from sseproxy.exchange.resume.echo import echo_length, leading_spaces
+from sseproxy.translate.estimate import BYTES_PER_TOKEN
+
+
+class Before(Struct, frozen=True, kw_only=True):
+    """What came before the seam."""
+
+    text: str
+    asked_for: str  # the end of `text`, if the model was asked to repeat that
+    withheld: str  # the white space at the end of `text`, if the model was not shown it
+    keeps_reasoning: bool
+    first_tokens: Tokens | None  # as the first attempt reported them
+    output_tokens: int  # of all that the client has
+
+
+class Seam(Editor):
+    def __init__(self, before: Before) -> None:
+        self._before = before
+        self._heard: list[str] | None = [] if before.text else None  # held while it may be an echo
+        self._heard_size = self._next_look = 0
+        self._echo_tokens = 0
+        self._kept: list[str] | None = None  # the text of the block that the seam is in, while that is open
+        self._in_text = self._dropping = False
+
+    def edit(self, event: Event) -> list[Event]:
+        if isinstance(event, BlockStart):
+            self._in_text = isinstance(event.part, Text)
+            self._dropping = isinstance(event.part, Thinking) and not self._before.keeps_reasoning
+        elif not isinstance(event, Delta | BlockEnd):
+            return [event]
+        if self._dropping:
+            return []
+        if self._heard is not None and self._in_text:
+            return self._listen(self._heard, event.text) if isinstance(event, Delta) else []
+        if self._heard is not None:
+            return [*self.flush(), event]
+        if self._kept is not None and isinstance(event, Delta):
+            self._kept.append(event.text)
+        elif self._kept is not None:
+            return self._close()
+        return [event]
+
+    def flush(self) -> list[Event]:
+        events = self._look(self._heard, is_all=True) if self._heard is not None else []
+        return events + self._close()
+
+    def finish(self, finish: Finish) -> Finish:
+        """Agents size their context by the input, so it is the first attempt's and not a sum."""
+        before, tokens = self._before, finish.tokens
+        if not tokens:
+            return finish
+        output = before.output_tokens + max(tokens.output - self._echo_tokens, 0)
+        first = before.first_tokens if before.first_tokens and before.first_tokens.input else tokens
+        return replace(finish, tokens=replace(first, output=output, reasoning=min(tokens.reasoning, output)))
+
+    def _listen(self, heard: list[str], text: str) -> list[Event]:
+        heard.append(text)
+        self._heard_size += len(text)
+        if self._heard_size < self._next_look:
+            return []
+        self._next_look = self._heard_size * 9 // 8  # a look at every delta of a long echo would be quadratic
+        return self._look(heard, is_all=False)
+
+    def _look(self, pieces: list[str], is_all: bool) -> list[Event]:
+        before, heard = self._before, "".join(pieces)
+        length = echo_length(before.text, heard, asked_for=before.asked_for, is_all=is_all) if heard else 0
+        if length == 0:
+            length = leading_spaces(before.withheld, heard, is_all)
+        if length is None or not (heard or is_all):
+            return []
+        self._heard, self._echo_tokens = None, length // BYTES_PER_TOKEN
+        if is_all and length == len(heard):
+            return []
+        self._kept = [heard[length:]]
+        return [BlockStart(Text()), Delta(heard[length:])] if length < len(heard) else [BlockStart(Text())]
+
+    def _close(self) -> list[Event]:
+        kept, self._kept = self._kept, None
+        return [] if kept is None else [BlockEnd(Text(text="".join(kept)))]

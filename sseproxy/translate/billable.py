@@ -1,0 +1,26 @@
+"""Rough token counts for a call that a provider may bill but has not reported. They are charged to budgets only."""
+
+import re
+
+from sseproxy.core.record import Tokens
+from sseproxy.translate.estimate import BYTES_PER_TOKEN, PER_ATTACHMENT
+
+EVENT_FRAMING = 200  # bytes of a streamed event that are not its text
+_SAMPLE = 4096
+_BASE64 = re.compile(rb"[\w+/-]{256}")
+
+
+def prompt_tokens(body: bytes) -> int:
+    """Base64 would count for far too much, so it is found by looking at every few thousandth byte."""
+    is_media = [bool(_BASE64.match(body, place)) for place in range(0, len(body), _SAMPLE)]
+    attachments = sum(here and not before for before, here in zip([False, *is_media], is_media, strict=False))
+    return max(len(body) - _SAMPLE * sum(is_media), 0) // BYTES_PER_TOKEN + PER_ATTACHMENT * attachments
+
+
+def estimated(reported: Tokens | None, prompt: int, events: int, size: int) -> Tokens:
+    """`events` are those that held output, and `size` their bytes. Each holds at least a token."""
+    reported = reported or Tokens()
+    output = max(reported.output, events, (size - events * EVENT_FRAMING) // BYTES_PER_TOKEN)
+    return Tokens(
+        input=reported.input or prompt, output=output, cached=reported.cached, cache_write=reported.cache_write
+    )
