@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from sseproxy.core.errors import CallerError
+from sseproxy.core.errors import CallerError, bad_request
 
 MAX_CONTAINERS = 250_000  # objects and arrays, so also messages, parts and tools
 MAX_VALUES = 1_000_000  # names in objects count too
+_FAR_TOO_DEEP = 100_000  # the parser refuses much less, but this is the better name for such a text's fault
 _STEP = 1 << 18
 
 
@@ -13,11 +14,14 @@ def check_size(text: bytes) -> None:
     """Raises a 413 past either limit. An ordinary request is too short to need counting."""
     if len(text) <= 2 * MAX_CONTAINERS:
         return
-    containers, values = 0, 1
+    containers, depth, values = 0, 0, 1
     for structure in _without_strings(text):
         opened = structure.count(b"{") + structure.count(b"[")
         containers += opened
         values += opened + structure.count(b",") + structure.count(b":")
+        depth += opened - structure.count(b"}") - structure.count(b"]")
+        if depth > _FAR_TOO_DEEP:
+            raise bad_request("body", "is nested too deeply.")
         if containers > MAX_CONTAINERS:
             raise _too_many(f"{MAX_CONTAINERS:,} messages, parts and other JSON objects or arrays")
         if values > MAX_VALUES:

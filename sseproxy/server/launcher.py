@@ -2,12 +2,10 @@
 
 import gc
 import logging
-import resource
 import signal
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import count
 from math import ceil
 from typing import Protocol
@@ -19,12 +17,13 @@ from msgspec.structs import replace
 from sseproxy.config import Config
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ConfigError
+from sseproxy.server.capacity import SPARE_THREADS, claim_capacity  # noqa: F401
 from sseproxy.server.folder import shared_between_workers
 from sseproxy.server.host import KILL_MARGIN
+from sseproxy.server.overflow import Overflow
 from sseproxy.server.shares import Shares
 from sseproxy.server.worker import StreamWorker
 
-SPARE_THREADS = 32  # for refusals and /healthz while every stream is taken
 SWITCH_INTERVAL = 0.1  # at the default, a saturated worker spends its time handing the lock around
 _NEED_A_RESTART = ("host", "port", "workers", "pin_workers", "max_streams", "drain_timeout")
 
@@ -42,10 +41,6 @@ class App(Protocol):
 
 def launch(app: App, server: Server, listener: socket.socket, load: Callable[[], Config]) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 6 * (server.max_streams + SPARE_THREADS)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard) if hard > 0 else wanted), hard))
     gc.freeze()  # so that collections in a worker leave the pages that it shares with the master alone
     with shared_between_workers():
         _Master(_Application(app, server, listener.detach(), load)).run()
@@ -55,23 +50,23 @@ class _Application(BaseApplication):  # type: ignore[misc]
     def __init__(self, gateway: App, server: Server, fd: int, load: Callable[[], Config]) -> None:
         self._gateway, self.server, self._fd, self._load = gateway, server, fd, load
         self.shares = Shares(server.workers)
+        self.capacity = claim_capacity(server)
         super().__init__()
 
     def load_config(self) -> None:
-        threads = self.server.max_streams + SPARE_THREADS
         settings = {
             "bind": f"fd://{self._fd}",
             "workers": self.server.workers,
             "worker_class": StreamWorker,
-            "threads": threads,
-            "worker_connections": 4 * threads,
-            "keepalive": 75,  # longer than a load balancer keeps an idle connection
+            "threads": self.capacity.threads,
+            "worker_connections": self.capacity.threads + self.capacity.connections,
             "graceful_timeout": ceil(self.server.drain_timeout) + KILL_MARGIN,
             "timeout": 120,
             "limit_request_line": 8190,
             "control_socket_disable": True,
             "loglevel": "warning",
             "pre_fork": _seat,
+            "post_fork": lambda master, _: master.overflow.leave_to_master(),
             "post_worker_init": lambda worker: self._gateway.start(worker),
         }
         for name, value in settings.items():
@@ -101,9 +96,17 @@ class _Application(BaseApplication):  # type: ignore[misc]
 def _seat(master: Arbiter, worker: StreamWorker) -> None:
     taken = {each.seat for each in master.WORKERS.values()}
     worker.seat = next(seat for seat in count() if seat not in taken)
+    master.app.shares.note(worker.seat, 0)
 
 
 class _Master(Arbiter):  # type: ignore[misc]
+    def start(self) -> None:
+        super().start()
+        self.overflow = Overflow(self.LISTENERS, self.app.shares, self.app.capacity.connections)
+
+    def wait_for_signals(self, timeout: float = 1.0) -> list[int]:
+        return super().wait_for_signals(0 if self.overflow.serve() else timeout)  # type: ignore[no-any-return]
+
     def handle_hup(self) -> None:
         """Gunicorn would replace the workers, and cut the streams that outlast `graceful_timeout`."""
         if self.app.reconfigure(announce=True):

@@ -8,7 +8,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,14 @@ class Pin:
     def __init__(self, number: int) -> None:
         self._allowed = sorted(os.sched_getaffinity(0))
         self._core = self._allowed[number % len(self._allowed)]
+        self._thread = threading.local()
         self._looked_at, self._own, self._busy = time.monotonic(), time.process_time(), _busy_seconds()
+
+    def run(self, job: Callable[[], None]) -> None:
+        if not hasattr(self._thread, "is_held"):
+            self._thread.is_held = True
+            self.hold()
+        job()
 
     def hold(self) -> None:
         """Pin the calling thread, and those that it starts."""

@@ -1,4 +1,7 @@
-"""How many connections each worker has. Left to the kernel, the one that slept last would get nearly all."""
+"""How many connections each worker has, and whether it is saturated.
+
+Left to the kernel, the worker that slept last would get nearly all connections.
+"""
 
 import mmap
 
@@ -8,11 +11,17 @@ class Shares:
 
     def __init__(self, workers: int) -> None:
         self._counts = memoryview(mmap.mmap(-1, 8 * workers)).cast("q")
+        self._saturated = memoryview(mmap.mmap(-1, workers))
 
-    def note(self, seat: int, connections: int) -> None:
-        self._counts[seat % len(self._counts)] = connections
+    def note(self, seat: int, connections: int, saturated: bool = False) -> None:
+        seat %= len(self._counts)
+        self._counts[seat], self._saturated[seat] = connections, saturated
 
     def is_ahead(self, seat: int, connections: int) -> bool:
-        """A small lead is allowed, so that few clients are made to wait."""
+        """Of a worker that could take more. A small lead is allowed, so that few clients are made to wait."""
         self.note(seat, connections)
-        return connections > min(self._counts) * 1.05 + 1
+        fewest = min(count for count, saturated in zip(self._counts, self._saturated, strict=True) if not saturated)
+        return connections > fewest * 1.05 + 1
+
+    def all_saturated(self) -> bool:
+        return all(self._saturated)

@@ -1,127 +1,178 @@
-"""Gunicorn's threaded worker, changed where it would stall or cut streams."""
+"""Gunicorn's threaded worker with a loop of our own. A request gets a thread only once its head is whole."""
 
 import logging
+import os
+import re
+import selectors
 import signal
 import socket
 import sys
-import threading
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from math import inf
+from time import monotonic, sleep
 from typing import Any
 
+from gunicorn.http import RequestParser
+from gunicorn.http.errors import NoMoreData
 from gunicorn.workers.gthread import ThreadWorker
 
-from sseproxy.server.host import STALLED, set_kernel_timeout
+from sseproxy.server import admission
+from sseproxy.server.connection import Connection
+from sseproxy.server.host import set_kernel_timeout
+from sseproxy.server.lobby import HEAD_SECONDS, Lobby
 from sseproxy.server.pinning import Pin
+from sseproxy.server.refusals import OUT_OF_DESCRIPTORS, OUT_OF_THREADS, SATURATED, Refusals
+from sseproxy.server.saturation import FEW, PROBE_INTERVAL, Saturation
+from sseproxy.upstream import threads
 
-UPLOAD_WAIT = 5.0  # seconds for the rest of a request that was refused
-ACCEPTS_PER_TURN = 32
+TICK = 0.5
+ACCEPTS_PER_TURN = 8
 HEAD_START = 0.002  # seconds that a worker with more connections leaves to the others
+LAST_CALL = 2.0  # seconds for a request that a client may be sending as the worker stops
+STRANGER_SECONDS = 1.0  # that a request with no key may hold a thread which another needs
 
 
 class StreamWorker(ThreadWorker):  # type: ignore[misc]
     seat = 0  # its number among the running workers
 
     def init_process(self) -> None:
-        self._busy: set[Any] = set()
+        self._busy: dict[Connection, float] = {}  # since when each has had a thread
+        self._saturation, self._refusals = Saturation(self._start_thread), Refusals(OUT_OF_THREADS)
+        self._hurry_at, self._ticked_at = inf, 0.0
         # The number differs between gateways, so that they seldom start on one core.
         self._pin = Pin(self.ppid + self.seat) if self.app.server.pin_workers and sys.platform == "linux" else None
-        self.log.error_log.addFilter(_is_no_stalled_client)
+        self.log.error_log.addFilter(_without_the_request)
         super().init_process()
 
     def init_signals(self) -> None:
         super().init_signals()
         signal.signal(signal.SIGHUP, lambda *_: self.method_queue.defer(self.app.reconfigure))
 
-    def get_thread_pool(self) -> ThreadPoolExecutor:
-        """The accepting thread stays unpinned. As one of hundreds on a full core, it would fall far behind."""
-        return ThreadPoolExecutor(self.cfg.threads, initializer=self._pin.hold if self._pin else None)
+    def handle_quit(self, sig: int, frame: Any) -> None:
+        """Ctrl-C: open streams get their error endings at once. A handler may take no lock, so the loop does it."""
+        self.cfg.set("graceful_timeout", 0)
+        self._hurry_at = min(self._hurry_at, monotonic())
+        self.handle_exit(sig, frame)
 
-    def notify(self) -> None:
-        super().notify()
-        if self._pin:
-            self._pin.review()
-        self._make_room()
-        self.app.shares.note(self.seat, self.nr_conns)
+    def run(self) -> None:
+        self._lobby = Lobby(self.poller, self._dispatch)
+        self._addresses = {listener: listener.getsockname() for listener in self.sockets}
+        self.poller.register(self.method_queue.fileno(), selectors.EVENT_READ, self.method_queue.run_callbacks)
+        patience = self.cfg.graceful_timeout
+        while self.alive:
+            self._review_load()
+            self._turn(PROBE_INTERVAL if len(self._busy) > FEW else TICK)
+        self._drain(monotonic() + patience)
 
     def accept(self, listener: socket.socket) -> None:
-        """Takes all who wait, since a turn of the loop is slow in a busy worker, unless another worker has fewer."""
+        """Takes several, since a turn of the loop is slow in a busy worker, unless another worker has fewer."""
         for _ in range(ACCEPTS_PER_TURN):
-            before = self.nr_conns
-            if ahead := self.app.shares.is_ahead(self.seat, before):
-                time.sleep(HEAD_START)
-            super().accept(listener)
-            if ahead or self.nr_conns in (before, self.worker_connections):
+            if ahead := self.app.shares.is_ahead(self.seat, self._connections()):
+                sleep(HEAD_START)
+            if not self._lobby.accept(listener, self._addresses[listener]):
+                return
+            if self._connections() > self.app.capacity.connections:
+                self._lobby.make_room()
+            if ahead:
                 return
 
-    def handle_exit(self, sig: int, frame: Any) -> None:
-        if self.alive:
-            self.method_queue.defer(self._cut_off_after, self.cfg.graceful_timeout - 1)
-        super().handle_exit(sig, frame)
+    def _review_load(self) -> None:
+        was_saturated = self._saturation.saturated
+        self._saturation.review(len(self._busy))
+        self.app.shares.note(self.seat, self._connections(), self._saturation.saturated)
+        self.set_accept_enabled(not self._saturation.strained)
+        if self._saturation.saturated and not was_saturated and self.is_parent_alive():
+            os.kill(self.ppid, signal.SIGWINCH)  # it only wakes the master, which may have to refuse for us
 
-    def handle_quit(self, sig: int, frame: Any) -> None:
-        self.cfg.set("graceful_timeout", 0)  # Ctrl-C: open streams get their error endings at once
-        super().handle_quit(sig, frame)
+    def _connections(self) -> int:
+        return len(self._busy) + len(self._lobby)
 
-    def set_accept_enabled(self, enabled: bool) -> None:
-        """Gunicorn would keep the port open during the drain, and new clients would wait for nothing."""
-        super().set_accept_enabled(enabled)
-        if not (enabled or self.alive):
-            for listener in self.sockets:
-                listener.close()
-            for conn in self.pending_conns:
-                conn.timeout = 0
+    def _turn(self, timeout: float) -> None:
+        if (now := monotonic()) - self._ticked_at >= TICK:
+            self._ticked_at = now
+            self._tick()
+        self.wait_for_and_dispatch_events(timeout)
+        self._lobby.sweep()
 
-    def handle(self, conn: Any) -> Any:
-        self._busy.add(conn)
+    def _tick(self) -> None:
+        self.notify()
+        if not self.is_parent_alive():
+            self.alive = False
+        if self._pin:
+            self._pin.review()
+        self._refusals.report()
+        self._lobby.head_seconds = min(HEAD_SECONDS, self.app.server.send_timeout)
+
+    def _drain(self, kill_at: float) -> None:
+        self.set_accept_enabled(False)
+        for listener in self.sockets:  # or new clients would wait for nothing
+            listener.close()
+        self._lobby.close_by(monotonic() + LAST_CALL)
+        while self._connections() and monotonic() < kill_at:
+            self._lobby.close_by(self._hurry_at + 0.5)
+            if monotonic() > min(kill_at - 1, self._hurry_at + 1):  # free their threads, so that their records are kept
+                for conn in self._busy:
+                    if conn.is_stuck:
+                        conn.cut_off()
+            self._turn(0.05)
+
+    def _dispatch(self, conn: Connection) -> None:
+        with suppress(RuntimeError):  # the system allows no more threads
+            if len(self._busy) < self.app.capacity.threads:
+                self._start_thread(partial(self._serve, conn))
+                self._busy[conn] = monotonic()
+                return
+        for other, since in self._busy.items():
+            if not other.known and monotonic() - since > STRANGER_SECONDS and other.is_stuck:
+                other.cut_off()
+        self._lobby.see_out(conn, self._refusals.response_to(conn.received))
+
+    def _start_thread(self, job: Callable[[], None]) -> None:
+        """The loop's own thread stays unpinned. As one of hundreds on a full core, it would fall far behind."""
+        threads.start(partial(self._pin.run, job) if self._pin else job)
+
+    def _serve(self, conn: Connection) -> None:
+        """On the request's thread."""
+        then = _close
+        parser = RequestParser(self.cfg, conn.sock, conn.client)
+        parser.unreader.unread(conn.received)
+        admission.current.ask = partial(self._admit, conn)
         try:
-            if not conn.initialized:  # for its headers, which the app does not see arrive
+            if not conn.known:  # the app sets it for the requests that it passes on
                 set_kernel_timeout(conn.sock, self.app.server.send_timeout)
-            if not (keep := super().handle(conn)):
-                _wait_out_upload(conn.sock)
-            return keep
+            conn.request = next(parser)
+            keep = self.handle_request(conn.request, conn)
+            conn.received, conn.unwanted = parser.unreader.take_buffered(), conn.unread
+            then = self._lobby.take_back if keep and conn.unwanted < inf else self._lobby.see_out
+        except (OSError, StopIteration, NoMoreData):  # the client left or stalled, which the request's log line tells
+            pass
+        except Exception as error:
+            self.handle_error(conn.request, conn.sock, conn.client, error)
+            then = self._lobby.see_out
         finally:
-            self._busy.discard(conn)
+            admission.current.ask = None
+            self.method_queue.defer(self._finish, conn, then)
 
-    def finish_request(self, conn: Any, fs: Future[Any]) -> None:
-        """Gunicorn would linger on the closing connection here, in the loop that accepts all others."""
-        if fs.cancelled() or fs.exception() or fs.result():
-            return super().finish_request(conn, fs)  # type: ignore[no-any-return]
-        self.nr_conns -= 1
-        conn.close()
-        return None
+    def _admit(self, conn: Connection, open_requests: int) -> str | None:
+        conn.known = True
+        if self._saturation.saturated:
+            return SATURATED
+        return OUT_OF_DESCRIPTORS if self.app.server.max_streams > self.app.capacity.streams <= open_requests else None
 
-    def _make_room(self) -> None:
-        """With every connection taken, gunicorn would accept nobody until an idle one had timed out."""
-        if self.nr_conns >= self.worker_connections and (idle := self.keepalived_conns or self.pending_conns):
-            idle[0].timeout = 0
-            self.murder_keepalived()
-            self.murder_pending()
-
-    def _cut_off_after(self, seconds: float) -> None:
-        """Free the threads that are stuck on a client before the kill comes, so that their records are kept."""
-
-        def cut_off() -> None:
-            for conn in list(self._busy):
-                with suppress(OSError):
-                    conn.sock.shutdown(socket.SHUT_RDWR)
-
-        timer = threading.Timer(seconds, cut_off)
-        timer.daemon = True
-        timer.start()
+    def _finish(self, conn: Connection, then: Callable[[Connection], None]) -> None:
+        del self._busy[conn]
+        conn.request = None
+        then(conn)
 
 
-def _is_no_stalled_client(entry: logging.LogRecord) -> bool:
-    """That needs no traceback: the request's own log line tells it."""
-    return not (entry.exc_info and isinstance(entry.exc_info[1], STALLED))
+def _close(conn: Connection) -> None:
+    conn.sock.close()
 
 
-def _wait_out_upload(sock: socket.socket) -> None:
-    """Closing with unread data resets the connection, and the client may lose the refusal that it was sent."""
-    deadline = time.monotonic() + UPLOAD_WAIT
-    with suppress(OSError, ValueError):
-        sock.shutdown(socket.SHUT_WR)
-        sock.settimeout(0.02)
-        while sock.recv(1 << 16) and (left := deadline - time.monotonic()) > 0:
-            sock.settimeout(left)
+def _without_the_request(entry: logging.LogRecord) -> bool:
+    """Gunicorn quotes the URL or the header that it stumbled over, and either may hold a key."""
+    if harmless := re.match(r"Invalid request from ip=\S*: [A-Za-z ]*|Error handling request", str(entry.msg)):
+        entry.msg, entry.args = harmless[0], ()
+    return True

@@ -1,6 +1,7 @@
 """Measures `sseproxy serve` beside a plain forwarding loop and the provider called directly, and prints Markdown.
 
-SECTIONS are cpu, delay, growth and capacity; all of them by default, which takes about 15 minutes.
+By default the SECTIONS are summary, on-cut, keys and overload, which take under 3 minutes. The details are in cpu,
+delay, growth and capacity, which take about 15. Each runs alone, and `all` runs every one.
 Every answer is checked. A wrong one gives `failed` for a figure, and exit code 1; capacity counts them instead.
 
 To add another gateway, start it with a provider of each format at http://127.0.0.1:PORT, and give
@@ -13,12 +14,13 @@ from pathlib import Path
 
 import click
 
-from tests.benchmark import capacity, chart, cpu, delay, growth
+from tests.benchmark import capacity, chart, cpu, delay, features, growth, overload, summary
 from tests.benchmark.processes import Theft
 from tests.benchmark.report import FAILED, machine
 from tests.benchmark.rig import MODEL, PLAIN, Gateway, Rig, Scale
 
-SECTIONS = {"cpu": cpu, "delay": delay, "growth": growth, "capacity": capacity}
+CONCLUSIONS = {"summary": summary.run, "on-cut": features.on_cut, "keys": features.keys, "overload": overload.run}
+SECTIONS = CONCLUSIONS | {"cpu": cpu.run, "delay": delay.run, "growth": growth.run, "capacity": capacity.run}
 SCALES = {
     "full": Scale(),
     "quick": Scale(work=0.1, length=0.25, settle=0.1),
@@ -27,7 +29,7 @@ SCALES = {
 
 
 @click.command(help=__doc__)
-@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)), metavar="[SECTIONS]...")
+@click.argument("sections", nargs=-1, type=click.Choice([*SECTIONS, "all"]), metavar="[SECTIONS]...")
 @click.option("--quick", "scale", flag_value="quick", help="Less work, for rough figures.")
 @click.option("--smoke", "scale", flag_value="smoke", hidden=True)
 @click.option("--rounds", type=click.IntRange(1), default=1, help="Take the median of this many for CPU and growth.")
@@ -39,7 +41,9 @@ SCALES = {
 @click.option("--other-model", default=MODEL, show_default=True, help="Its model name for a provider of each format.")
 @click.option("--other-header", multiple=True, metavar="'NAME: VALUE'", help="A header that it needs; repeatable.")
 def main(sections, scale, rounds, chart_file, provider_port, **other):
-    sections = dict.fromkeys(sections or SECTIONS)
+    sections = dict.fromkeys(SECTIONS if "all" in sections else sections or CONCLUSIONS)
+    if "capacity" in sections:
+        sections.pop("overload", None)  # it is a part of that
     if sys.platform != "linux":
         raise click.UsageError("The benchmark reads /proc, so it needs Linux.")
     if chart_file and ("cpu" not in sections or not chart_file.parent.is_dir()):
@@ -49,7 +53,7 @@ def main(sections, scale, rounds, chart_file, provider_port, **other):
     print(f"Measured on {machine()}.{f' Scale: {scale}.' if scale else ''}\n")
     failed, theft = False, Theft()
     with Rig(SCALES[scale or "full"]._replace(rounds=rounds), gateway, provider_port) as rig:
-        for table in (table for name in sections for table in SECTIONS[name].run(rig)):
+        for table in (table for name in sections for table in SECTIONS[name](rig)):
             print(table.markdown(), flush=True)
             if (share := theft.since_last_look()) > 0.02:
                 print(f"The host gave {share:.0%} of the CPU time to other machines meanwhile. Measure again.\n")

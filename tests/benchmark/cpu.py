@@ -35,22 +35,29 @@ def rows(rig, pairs, tls):
 
 
 def figures(rig, gateway, client, provider):
-    work, length = rig.scale.work, rig.scale.length
-    lanes, what = scaled(20, rig.scale.streams), f"{gateway.name}, {client} from {provider},"
-    # This opens the connections and starts the threads that the paced streams will use.
-    if attempt(what, Load(Job(client, provider, Script(2, gap=0.05 * length)), lanes).run, gateway) == FAILED:
+    what = f"{gateway.name}, {client} from {provider},"
+    if attempt(what, warm, rig, gateway, client, provider) == FAILED:
         return [FAILED] * len(WORK)
+    return [attempt(what, per_unit, rig, gateway, *work) for work in loads(rig, client, provider).values()]
+
+
+def warm(rig, gateway, client, provider):
+    """Opens the connections and starts the threads that the paced streams will use."""
+    Load(Job(client, provider, Script(2, gap=0.05 * rig.scale.length)), scaled(20, rig.scale.streams)).run(gateway)
     rig.rest(gateway)
 
-    def per_request(load):
-        return rig.cpu(gateway, load) * 1e6 / (load.lanes * load.repeats)
 
-    def per_event(load):
-        return per_request(load) / load.job.script.events
-
+def loads(rig, client, provider):
+    """Each kind of work: its load, and how many requests or events that is."""
+    work, length, lanes = rig.scale.work, rig.scale.length, scaled(20, rig.scale.streams)
     small = Load(Job(client, provider, stream=False), repeats=scaled(400, work))
     large = Load(Job(client, provider, turns=200), repeats=scaled(40, work))
     paced = Load(Job(client, provider, Script(scaled(120, length), gap=0.02)), lanes, ramp=0.1 * length)
     burst = Load(Job(client, provider, Script(scaled(2000, length))), repeats=scaled(8, work))
-    measures = [(per_request, small), (per_request, large), (per_event, paced), (per_event, burst)]
-    return [attempt(what, measure, load) for measure, load in measures]
+    requests = [(load, load.repeats) for load in (small, large)]
+    events = [(load, load.lanes * load.repeats * load.job.script.events) for load in (paced, burst)]
+    return dict(zip(WORK, requests + events, strict=True))
+
+
+def per_unit(rig, gateway, load, units):
+    return rig.cpu(gateway, load) * 1e6 / units

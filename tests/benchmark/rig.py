@@ -67,10 +67,10 @@ class Rig(ExitStack):
         return self
 
     @contextmanager
-    def sseproxy(self, tls=False, **server):
+    def sseproxy(self, tls=False, tables=None, headers=None, **server):
         url = self._tls_url if tls else self.direct.url
         suffixes = {"openai": "/v1", "responses": "/v1"}
-        tables = {
+        usual = {
             "server": server | ({"ca_file": self._ca_file} if tls else {}),
             "providers": {
                 format: {"format": format, "base_url": url + suffixes.get(format, ""), "api_key_env": "KEY"}
@@ -78,9 +78,9 @@ class Rig(ExitStack):
             },
             "models": {MODEL.format(format=format): [f"{format}/m"] for format in FORMATS},
         }
-        with _served(tables) as served:
+        with _served(usual | (tables or {})) as served:
             wait_for(lambda: len(Tree(served.process.pid).pids) > server.get("workers", 1), "every worker")
-            yield self._warm(Gateway("sseproxy", served.url, served.process.pid))
+            yield self._warm(Gateway("sseproxy", served.url, served.process.pid, headers=headers or {}))
             served.stop()  # so that it removes its temporary files
 
     @contextmanager

@@ -76,25 +76,6 @@ def test_with_every_stream_taken_healthz_answers_and_the_next_stream_is_refused(
         assert ask(gateway.url, "openai").status == 503
 
 
-def test_idle_connections_make_room_for_a_new_client(start):
-    from sseproxy.server.launcher import SPARE_THREADS  # needs POSIX
-
-    gateway, threads = start(max_streams=1), 1 + SPARE_THREADS
-    with ExitStack() as stack:
-        # Gunicorn keeps a connection unless three times its threads are idle already, and accepts four times as many.
-        requests = [b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"] * (3 * threads - 1)
-        requests += [b"POST /unknown HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1\r\n\r\n"] * threads
-        clients = []
-        for request in requests:
-            clients.append(stack.enter_context(connect(gateway.url)))
-            clients[-1].sendall(request)
-            assert response_on(clients[-1])[0] in (200, 404)
-        stack.enter_context(connect(gateway.url))
-        for client in clients[-threads:]:
-            client.sendall(b"x")
-        assert send(gateway.url + "/healthz").status == 200
-
-
 def test_a_client_that_stops_reading_is_given_up(provider, start):
     provider.script("m", FLOOD)
     gateway = start(send_timeout=1, max_streams=1)
