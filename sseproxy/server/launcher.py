@@ -38,6 +38,8 @@ class App(Protocol):
 
     def reload(self, config: Config) -> None: ...
 
+    def reload_failed(self, error: ConfigError) -> None: ...
+
 
 def launch(app: App, server: Server, listener: socket.socket, load: Callable[[], Config]) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL)
@@ -75,13 +77,15 @@ class _Application(BaseApplication):  # type: ignore[misc]
     def load(self) -> App:
         return self._gateway
 
-    def reconfigure(self, *, announce: bool = False) -> bool:
+    def reconfigure(self, *, announce: bool = False) -> None:
         try:
             config = self._load()
             self._gateway.reload(config)
         except ConfigError as error:
-            logger.error("sseproxy keeps its old configuration: %s", error)
-            return False
+            self._gateway.reload_failed(error)
+            if announce:
+                logger.error("sseproxy keeps its old configuration: %s", error)
+            return
         at_start = {name: getattr(self.server, name) for name in _NEED_A_RESTART}
         self.server = replace(config.server, **at_start)
         if announce:
@@ -90,7 +94,6 @@ class _Application(BaseApplication):  # type: ignore[misc]
                 "sseproxy has reloaded its configuration%s",
                 f"; {', '.join(waiting)} will change at a restart" if waiting else "",
             )
-        return True
 
 
 def _seat(master: Arbiter, worker: StreamWorker) -> None:
@@ -109,5 +112,5 @@ class _Master(Arbiter):  # type: ignore[misc]
 
     def handle_hup(self) -> None:
         """Gunicorn would replace the workers, and cut the streams that outlast `graceful_timeout`."""
-        if self.app.reconfigure(announce=True):
-            self.kill_workers(signal.SIGHUP)
+        self.app.reconfigure(announce=True)
+        self.kill_workers(signal.SIGHUP)  # after a failure too, which each worker's status page and metrics must show
