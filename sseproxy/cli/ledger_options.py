@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from sseproxy.cli.files import config_path
+
 if TYPE_CHECKING:
     from sseproxy.ops.ledger.interface import Ledger, Location
 
@@ -36,19 +38,19 @@ def locate_ledger(config: str | None, ledger: str | None) -> "Location":
     from sseproxy.config import read_toml
     from sseproxy.config.schema import Server
     from sseproxy.config.tables import typed
+    from sseproxy.config.variables import variables
     from sseproxy.core.errors import ConfigError
     from sseproxy.ops.ledger.interface import locate
 
-    if config is None and ledger is None and Path("sseproxy.toml").exists():
-        config = "sseproxy.toml"
+    config = config or (None if ledger else config_path(None))
+    folder = Path(config).absolute().parent if config else Path.cwd()
     try:
         server = typed(read_toml(config).get("server", {}), Server, "server") if config else Server()
+        secrets = variables(server, folder, os.environ) if server.ledger_password_env else {}
     except ConfigError as error:
         raise ConfigError(f"{config}: {error}") from None
-    folder = Path(config).absolute().parent if config and ledger is None else Path.cwd()
     if ledger is not None:
-        server = replace(server, ledger=ledger)
-    secrets = {name: value.strip() for name, value in os.environ.items()}
+        server, folder = replace(server, ledger=ledger), Path.cwd()
     location = locate(server, folder, secrets, standalone=True)
     if location is None:
         raise ConfigError(f"{config}: server.ledger is false, so nothing is recorded")

@@ -164,7 +164,7 @@ class Journal:
             return bool(self.problem), len(self._backlog) + len(self._batch), self._dropped
 
     def close(self) -> None:
-        self._retry_at = 0
+        self._retry_at = self._renew_at = 0
         self.write()
         if waiting := self.health()[1]:
             log.error("%d rows were never written: %s", waiting, self.problem)

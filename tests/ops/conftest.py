@@ -6,17 +6,19 @@ import pytest
 import redis
 
 from sseproxy.ops import journal
-from sseproxy.ops.ledger.interface import RedisAddress
+from sseproxy.ops.ledger.interface import RedisAddress, ledger_at
 from tests.ops import samples
 from tests.ops.programs import program
 from tests.support.environment import free_port, made_up_key, wait_for
 
 
 class RedisServer:
-    def __init__(self, program, folder):
+    def __init__(self, program, folder, cluster=False):
         self.port = free_port()
         self.address = RedisAddress(f"redis://127.0.0.1:{self.port}/0", None)
         self._command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--dir", folder]
+        if cluster:
+            self._command += ["--cluster-enabled", "yes", "--cluster-port", str(free_port())]
 
     def start(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
@@ -52,6 +54,12 @@ def file(tmp_path):
 @pytest.fixture(params=["sqlite", "redis"])
 def location(request, file):
     return file if request.param == "sqlite" else request.getfixturevalue("redis_server").address
+
+
+@pytest.fixture
+def ledger(location):
+    with closing(ledger_at(location)) as ledger:
+        yield ledger
 
 
 @pytest.fixture

@@ -66,6 +66,11 @@ def stored(location, count=10_000):
         return ledger.recent(count)[::-1]
 
 
+def indexed(location):
+    with closing(ledger_at(location, create=False)) as ledger:
+        return not ledger.entries(1, ledger.indexed_to())
+
+
 def metric(text, name, **labels):
     """The sum of the samples that have this name and these labels."""
     samples = [each for family in text_string_to_metric_families(text.decode()) for each in family.samples]

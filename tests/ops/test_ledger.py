@@ -20,12 +20,6 @@ ALWAYS = ("0", "9")
 VERSION_1 = Path(__file__).with_name("ledger-version-1.db")
 
 
-@pytest.fixture
-def ledger(location):
-    with closing(ledger_at(location)) as ledger:
-        yield ledger
-
-
 def test_rows_come_back_as_they_went_in(ledger):
     attempts = [Attempt(provider="a", model="x", status=503, error="busy"), Attempt(provider="b", model="北")]
     rows = [row(attempts=attempts, repairs=["r"], dropped=["top_k"]), row(tokens=None, key=None, usd=None)]

@@ -9,7 +9,12 @@ from sseproxy.ops.ledger.interface import ledger_at
 from sseproxy.ops.ledger.totals import DAY
 from tests.ops.samples import admitted, config, record, row
 
-LIMITS = [{"requests_per_minute": 10}, {"tokens_per_day": 1200}, {"usd_per_month": 1}]  # ten requests each
+LIMITS = [
+    {"requests_per_minute": 10},
+    {"tokens_per_day": 1200},
+    {"usd_per_day": 1},
+    {"usd_per_month": 1},
+]  # ten requests each
 
 
 @pytest.mark.parametrize("limits", LIMITS, ids=str)
@@ -30,6 +35,7 @@ def test_a_limit_holds_without_a_ledger(operations, limits):
     [
         ({"requests_per_minute": 1}, "requests_per_minute = 1", 60),
         ({"tokens_per_day": 120}, "tokens_per_day = 120", 6 * 3600),
+        ({"usd_per_day": 0.1}, "usd_per_day = 0.1", 6 * 3600),
         ({"usd_per_month": 0.1, "tokens_per_day": 1}, "usd_per_month = 0.1", 2 * DAY + 6 * 3600),
     ],
 )

@@ -1,0 +1,159 @@
+"""Ledgers of every format open whole. The files of format 1 were written by the release that had it."""
+
+import json
+import shutil
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from msgspec.json import encode
+from msgspec.structs import astuple
+
+from sseproxy.ops import journal
+from sseproxy.ops.grouping import grouped
+from sseproxy.ops.ledger import sqlite_file
+from sseproxy.ops.ledger.interface import LedgerError, ledger_at
+from sseproxy.ops.ledger.search import Filter, find, index_update, search
+from sseproxy.ops.ledger.totals import day_of, month_of
+from tests.ops.samples import admitted, indexed, row, stored
+from tests.support.environment import wait_for
+
+
+def restore(location, version):
+    if isinstance(location, Path):
+        shutil.copy(Path(__file__).with_name(f"ledger-version-{version}.db"), location)
+        return
+    import redis
+
+    with redis.Redis.from_url(location.url) as server:
+        for command in json.loads(Path(__file__).with_name(f"ledger-redis-version-{version}.json").read_text()):
+            server.execute_command(*command)
+
+
+@pytest.fixture
+def old(location, monkeypatch):
+    """A ledger of format 1, on the day of its first row."""
+    restore(location, 1)
+    now = stored(location)[0].started_at
+    monkeypatch.setattr(time, "time", lambda: now)
+    monkeypatch.setattr(journal, "INDEX_SECONDS", 0)
+    return location
+
+
+def contents(location):
+    with closing(ledger_at(location, create=False)) as ledger:
+        found = [find(ledger, each.id) for each in stored(location)]
+        abandoned = search(ledger, Filter(ending="abandoned"), 5).rows
+        return found, abandoned, [grouped(ledger, [by], "0", "9") for by in ("model", "user")]
+
+
+def test_format_1_reads_the_same_before_and_after_the_upgrade(operations, old):
+    rows, before = stored(old), contents(old)
+    assert before[:2] == ([[each] for each in rows], [rows[2]])
+    assert before[2][1]["",].requests == 3
+    operations(old).start()
+    wait_for(lambda: indexed(old))
+    assert contents(old) == before
+
+
+def test_reading_a_file_of_format_1_leaves_it_to_its_release(file):
+    restore(file, 1)
+    before = file.read_bytes()
+    contents(file)
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("limit", ["tokens_per_day", "usd_per_day", "usd_per_month"])
+def test_spent_budgets_stay_spent_and_count_once(operations, old, limit):
+    period = month_of if limit == "usd_per_month" else day_of
+    rows = [each for each in stored(old) if period(each.started_at) == period(time.time())]
+    spent = sum(sum(each.tokens[:2]) if limit == "tokens_per_day" else each.usd or 0 for each in rows)
+    for _ in range(3):
+        operations(old).start()
+    wait_for(lambda: indexed(old))
+    assert admitted(operations(old, **{limit: spent}), 1) == 0
+    assert admitted(operations(old, **{limit: spent + (1 if limit == "tokens_per_day" else 1e-6)}), 2) == 1
+
+
+def test_an_index_that_was_interrupted_goes_on_where_it_stopped(operations, old):
+    before = contents(old)
+    with closing(ledger_at(old)) as ledger:
+        update = index_update(0, ledger.entries(1, oldest_first=True))
+        assert [ledger.index(update), ledger.index(update)] == [True, False]
+    assert contents(old) == before
+    ops = operations(old)
+    ops.start()
+    wait_for(lambda: indexed(old))
+    assert contents(old) == before
+    use = ops.use_of(["team"])["team"]
+    assert use.usd_today == use.usd_this_month > 0
+
+
+def test_an_upgrade_that_fails_at_any_step_leaves_the_file_as_it_was(file, monkeypatch):
+    restore(file, 1)
+    before, steps = dumped(file), sqlite_file._SCHEMA.split(";")
+    for done in range(1, len(steps) - 1):
+        monkeypatch.setattr(sqlite_file, "_SCHEMA", ";".join([*steps[:done], "SELECT interrupted()"]))
+        with pytest.raises(LedgerError, match="interrupted"), closing(ledger_at(file)) as ledger:
+            ledger.append([])
+        assert dumped(file) == before
+
+
+def dumped(file):
+    with closing(sqlite3.connect(file)) as db:
+        return db.execute("PRAGMA user_version").fetchone(), list(db.iterdump())
+
+
+def test_the_view_requests_keeps_its_columns(file, tmp_path):
+    def view(path):
+        with closing(sqlite3.connect(path)) as db:
+            cursor = db.execute("SELECT * FROM requests")
+            return [column[0] for column in cursor.description], cursor.fetchall()
+
+    restore(file, 1)
+    before = view(file)
+    for path in file, tmp_path / "new.db":
+        with closing(ledger_at(path)) as ledger:
+            ledger.append([])
+    assert view(file) == before
+    assert view(tmp_path / "new.db") == (before[0], [])
+    assert dumped(file)[0] == (2,)
+
+
+def test_a_machine_that_is_not_upgraded_yet_may_go_on_writing_to_redis(operations, redis_server, monkeypatch):
+    monkeypatch.setattr(journal, "INDEX_SECONDS", 0)
+    restore(redis_server.address, 1)
+    ops = operations(redis_server.address)
+    assert admitted(ops, 1) == 1
+    wait_for(lambda: len(stored(redis_server.address)) == 4 and indexed(redis_server.address))
+    with redis_server.client() as server:
+        assert server.get("sseproxy:version") == "1"
+        server.xadd("sseproxy:requests", {"row": encode(astuple(row(id="late", usd=2))[:26])})
+    wait_for(lambda: indexed(redis_server.address))
+    with closing(ledger_at(redis_server.address)) as ledger:
+        assert [each.charged for each in find(ledger, "late")] == [None]
+    assert ops.use_of(["team"])["team"].usd_today >= 2.1
+
+
+def test_format_2_opens_whole(operations, location, monkeypatch):
+    restore(location, 2)
+    first, second = stored(location)
+    assert (first.tags, first.user, first.usd, first.tokens) == ({"project": "atlas"}, "ann", 0.75, (250, 21, 30, 0, 0))
+    assert (first.attempts[0].estimate.output, first.attempts[1].billing.usd) == (50, 0.5)
+    with closing(ledger_at(location, create=False)) as ledger:
+        assert [find(ledger, name) for name in ("req-1", "ticket-5", "vendor-1")] == [[first]] * 3
+        assert find(ledger, "vendor-2") == [second, first]
+        by_tag = grouped(ledger, ["tag:project"], "0", "9")
+    assert {labels: sums.usd for labels, sums in by_tag.items()} == {("atlas",): 0.75, ("",): 0.5}
+    monkeypatch.setattr(time, "time", lambda: first.started_at)
+    assert operations(location).use_of(["team"]) == {"team": (1.5, 1.5, 490)}
+
+
+def test_sql_can_read_attempts_and_attribution(file):
+    restore(file, 2)
+    with closing(sqlite3.connect(file)) as db:
+        query = """SELECT user, json_extract(tags, '$.project'), number, provider, input_tokens, attempts.usd
+            FROM attribution JOIN attempts USING (id) WHERE caller_request_id = 'ticket-5' ORDER BY number"""
+        assert db.execute(query).fetchall() == [("ann", "atlas", 1, "a", 100, 0.25), ("ann", "atlas", 2, "b", 150, 0.5)]
