@@ -1,87 +1,182 @@
-"""What recording costs as the ledger grows: `python -m tests.ops.benchmark [URL of an empty Redis]`."""
+"""What the ledger and the limits cost: `python -m tests.ops.benchmark [keys|rows|upgrade] [--rows N] [--redis]`."""
 
-import os
+import argparse
+import http.client
+import json
+import sqlite3
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from pathlib import Path
 
-from sseproxy.ops.ledger.interface import RedisAddress, ledger_at
-from tests.ops.samples import operations, record, row, stored
+import redis
+from msgspec.json import encode
+from msgspec.structs import astuple
 
-PER_SECOND = 500
-LIMITS = {"requests_per_minute": 10**6, "tokens_per_day": 10**12, "usd_per_month": 1e6}
+from sseproxy.core.record import Attempt
+from sseproxy.ops.ledger.interface import ledger_at
+from sseproxy.ops.ledger.search import Filter, find, index_update, search
+from tests.benchmark.processes import Tree
+from tests.ops.conftest import RedisServer
+from tests.ops.samples import row
+from tests.ops.test_upgrade import restore
+from tests.support.environment import made_up_key
+from tests.support.provider import Provider
+from tests.support.serve import Served
+
+KEYS, TARGETS, BATCH = 1000, 80, 5000
+LIMITS = {"requests_per_minute": 10**6, "tokens_per_day": 10**12, "usd_per_day": 1e6, "usd_per_month": 1e6}
+PAGES = ["/"]
+QUESTION = json.dumps({"model": "any", "messages": [{"role": "user", "content": "Hello"}]})
 
 
-def fill(location, rows):
-    """A year of requests from 20 keys to 10 models."""
-    step, now = 365 * 86400 / rows, time.time()
-    with closing(ledger_at(location)) as ledger:
-        for first in range(0, rows, 5000):
-            ledger.append(
-                [
-                    row(f"model{n // 20 % 10}", key=f"key{n % 20}", started_at=now - (rows - n) * step)
-                    for n in range(first, first + 5000)
-                ]
-            )
+def year_of_rows(count):
+    """In batches: requests from 20 keys and 500 users to 10 models, each with a tag and all three ids."""
+    step, now = 365 * 86400 / count, time.time()
+
+    def numbered(n):
+        attempt = Attempt(provider=f"p{n % 2}", model=f"model{n // 20 % 10}", ending="clean", request_id=f"vendor-{n}")
+        names = {"user": f"user{n % 500}", "tags": {"project": f"project{n % 5}"}, "caller_request_id": f"ticket-{n}"}
+        return row(key=f"key{n % 20}", started_at=now - (count - n) * step, attempts=[attempt], **names)
+
+    for first in range(0, count, BATCH):
+        yield [numbered(n) for n in range(first, first + BATCH)]
 
 
-def cpu_per_request(location, limits):
-    """Of all threads, at a steady rate."""
-    records = [record() for _ in range(4 * PER_SECOND)]
-    with closing(operations(location, **limits)) as ops:
-        ops.record(record())
-        ops.metrics()
-        time.sleep(0.5)
-        started = time.process_time()
-        for number, each in enumerate(records):
-            ops.admit("team")
-            ops.add_streams(1)
-            ops.add_streams(-1)
-            ops.record(each)
-            if number % 50 == 49:
-                time.sleep(50 / PER_SECOND)
-        time.sleep(0.3)
-        return (time.process_time() - started) / len(records)
+@contextmanager
+def gateway(location, keys, targets=1):
+    """`sseproxy serve`, and a function that makes a request of it."""
+    with Provider() as provider, ExitStack() as stack:
+        tables = {
+            "server": {"ledger": str(location)},
+            "providers": {f"p{n}": provider.table("openai") for n in range(targets)},
+            "models": {"any": {"targets": [f"p{n}/m" for n in range(targets)], "weights": [1] * targets}},
+            "prices": {"*": {"input": 1, "output": 1}},
+            "keys": {f"key{n}": {"key_env": f"KEY{n}", "admin": True, **LIMITS} for n in range(keys)},
+        }
+        served = Served(tables).__enter__()
+        connection = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", served.port)))
+
+        def call(number=0, path=None):
+            headers = {"authorization": f"Bearer {made_up_key(f'KEY{number % (keys or 1)}')}"}
+            connection.request(*(("GET", path, None) if path else ("POST", "/v1/chat/completions", QUESTION)), headers)
+            response = connection.getresponse()
+            assert (response.status, bool(response.read())) == (200, True)
+
+        try:
+            yield served, call
+        finally:
+            served.stop()
+            with redirect_stdout(None):  # it prints its log
+                served.__exit__()
+
+
+def keys(location, options):
+    """The gateways take turns, so that a change in the machine's speed reaches all of them."""
+    setups = {"no keys, 1 target": (0, 1), f"{KEYS:,} keys, 1 target": (KEYS, 1)}
+    setups[f"{KEYS:,} keys, {TARGETS} targets"] = (KEYS, TARGETS)
+    costs = {name: [] for name in setups}
+    with ExitStack() as stack:
+        gateways = {name: stack.enter_context(gateway(location(), *setup)) for name, setup in setups.items()}
+        for _ in range(options.rounds + 1):
+            for name, (served, call) in gateways.items():
+                tree = Tree(served.process.pid)
+                before = tree.cpu()
+                for number in range(KEYS):
+                    call(number)
+                time.sleep(2.5)  # for the last rows and their index
+                costs[name].append((tree.cpu() - before) / KEYS)
+    medians = {name: statistics.median(each[1:]) for name, each in costs.items()}
+    print("CPU per request, for keys that have all four limits")
+    for name, cost in medians.items():
+        print(f"  {name:<38}{cost * 1e6:6.0f} µs  {cost / next(iter(medians.values())):.2f} times")
+
+
+def rows(location, options):
+    place = location()
+    with closing(ledger_at(place)) as ledger:
+        for batch in year_of_rows(options.rows):
+            ledger.append(batch)
+            after = ledger.indexed_to()
+            ledger.index(index_update(after, ledger.entries(2 * BATCH, after, oldest_first=True)))
+        print(f"{options.rows:,} rows")
+        report("finding a row by its id", lambda: find(ledger, "vendor-7")[0])
+        report("two common filters that never meet", lambda: search(ledger, Filter(key="key0", provider="p1"), 25))
+    if isinstance(place, Path):
+        print(f"  {'size per row':<38}{place.stat().st_size / options.rows:6.0f} bytes")
+    for words in "--version", "show ticket-7", "usage --by day", "usage --by model", "usage --by tag:project":
+        where = [] if words == "--version" else ["--ledger", str(place)]
+        command = [sys.executable, "-m", "sseproxy", *words.split(), *where]
+        report(f"sseproxy {words}", lambda command=command: subprocess.run(command, check=True, capture_output=True))
+    with gateway(place, 20) as (_, call):
+        for path in PAGES:
+            report(f"GET {path}", lambda path=path: call(path=path))
+
+
+def upgrade(location, options):
+    """Requests go on, for a key with limits, while the rows of a ledger of format 1 are indexed."""
+    place = location()
+    restore(place, 1)
+    for batch in year_of_rows(options.rows):
+        write_in_format_1(place, [(each.started_at, encode(astuple(each)[:26]).decode()) for each in batch])
+    started, waits = time.monotonic(), []
+    with gateway(place, 1) as (_, call), closing(ledger_at(place, create=False)) as ledger:
+        ready, last = time.monotonic() - started, ledger.entries(1)[0][0]
+        while ledger.indexed_to() < last:
+            waits.append(seconds(call))
+            time.sleep(0.05)
+    print(f"Upgrading {options.rows:,} rows")
+    print(f"  serving after {ready:.1f} s, and indexed after {time.monotonic() - started:.0f} s")
+    print(f"  {len(waits)} requests meanwhile: median {statistics.median(waits):.3f} s, slowest {max(waits):.3f} s")
+
+
+def write_in_format_1(place, entries):
+    if isinstance(place, Path):
+        with closing(sqlite3.connect(place)) as db, db:
+            db.executemany("INSERT INTO entries VALUES (?, ?)", entries)
+        return
+    with redis.Redis.from_url(place.url) as server, server.pipeline(transaction=False) as writes:
+        for _, text in entries:
+            writes.xadd("sseproxy:requests", {"row": text})
+        writes.execute()
 
 
 def seconds(action):
-    def once():
-        started = time.perf_counter()
-        action()
-        return time.perf_counter() - started
-
-    return min(once() for _ in range(3))
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
 
 
-def main(redis_url=None):
-    os.environ["TEAM_KEY"] = "made-up-team-key"
-    if redis_url:
-        location = RedisAddress(redis_url, None)
-        assert not stored(location, 1), "this fills the database with made-up rows, so it must be empty"
-        report(location, 1_000_000)
-        return
-    for rows in 100_000, 1_000_000:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "ledger.db")
-            report(path, rows)
-            print(f"  size per row                     {path.stat().st_size / rows:5.0f} bytes")
+def report(what, action):
+    print(f"  {what:<38}{min(seconds(action) for _ in range(3)) * 1e3:6.0f} ms")
 
 
-def report(location, rows):
-    fill(location, rows)
-    print(f"{rows:,} rows")
-    print(f"  CPU per request                  {cpu_per_request(location, {}) * 1e6:5.0f} µs")
-    print(f"  with all three limits            {cpu_per_request(location, LIMITS) * 1e6:5.0f} µs")
-    for by in "day", "model":
-        command = [sys.executable, "-m", "sseproxy", "usage", "--ledger", str(location), "--by", by]
-        took = seconds(lambda command=command: subprocess.run(command, check=True, capture_output=True))
-        print(f"  sseproxy usage --by {by:<12} {took * 1e3:5.0f} ms")
-    with closing(operations(location)) as ops:
-        print(f"  status page                      {seconds(lambda: ops.page('')) * 1e3:5.0f} ms")
+def main():
+    parts = {each.__name__: each for each in (keys, rows, upgrade)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=parts)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--redis", action="store_true", help="use a redis-server that this starts")
+    options = parser.parse_args()
+    for name in [options.part] if options.part else parts:
+        with ExitStack() as stack:
+            parts[name](lambda stack=stack: new_ledger(stack, options.redis), options)
+
+
+def new_ledger(stack, in_redis):
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    if not in_redis:
+        return Path(folder, "ledger.db")
+    server = RedisServer("redis-server", folder)
+    server.start()
+    stack.callback(server.process.wait)
+    stack.callback(server.process.kill)
+    return server.address
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

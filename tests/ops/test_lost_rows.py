@@ -39,6 +39,15 @@ def test_a_file_that_is_moved_under_several_workers_keeps_its_rows(operations, f
     assert "was moved" in caplog.text
 
 
+def test_a_worker_that_starts_before_the_others_notice_a_move_gets_a_file_of_its_own(file):
+    with closing(ledger_at(file)) as running, closing(ledger_at(file)) as starting:
+        running.append([before := row()])
+        moved = file.rename(file.with_suffix(".old"))
+        starting.append([first := row()])
+        running.append([second := row()])
+    assert (stored(moved), stored(file)) == ([before], [first, second])
+
+
 def test_a_move_just_before_the_end_loses_nothing(file):
     with closing(ledger_at(file)) as ledger:
         ledger.append([kept := row()])

@@ -65,7 +65,8 @@ class LedgerFile:
         self._path = path
         self._create = create
         self._connection: sqlite3.Connection | None = None
-        self._inodes: dict[Path, int | None] = {}  # of the file and its two companions, when they were opened
+        self._inode: int | None = None  # of the file, while it is open for writing
+        self._companions: dict[Path, int | None] = {}
         self._carried: list[tuple[str, str, float]] = []  # the meters of a file that was moved away
 
     @contextmanager
@@ -98,27 +99,28 @@ class LedgerFile:
                 log.error("%s was moved, and its latest rows could not be written to it yet: %s", self._path, error)
                 return  # only this connection still reaches them, so it stays in use until that works
         self._connection.close()
-        self._connection, self._inodes = None, {}
+        self._connection, self._inode, self._companions = None, None, {}
 
     def _moved(self) -> bool:
-        return self._path in self._inodes and _inode(self._path) != self._inodes[self._path]
+        return bool(self._path and self._inode and _inode(self._path) != self._inode)
 
     def _leave(self, db: sqlite3.Connection) -> None:
         """The latest rows are in the -wal file, which kept the old name. A new ledger must not take that over."""
-        if db.execute("PRAGMA wal_checkpoint(FULL)").fetchone()[0]:
-            raise sqlite3.OperationalError("database is locked")
+        _insist(db, "PRAGMA wal_checkpoint(FULL)")
         with db:
             db.execute("BEGIN IMMEDIATE")  # so that no other worker is between its look and its removal
             self._carried = db.execute("SELECT * FROM meters").fetchall()
-            for name, inode in self._inodes.items():
-                if inode and _inode(name) == inode:
-                    name.unlink()
+            _remove(self._companions)
         log.warning("%s was moved or removed. New rows go to a file of that name, and budgets carry on", self._path)
 
     def _connect(self) -> sqlite3.Connection:
         if self._path and self._create:
-            with suppress(FileExistsError):
-                self._path.touch(mode=0o600, exist_ok=False)
+            companions = _companions(self._path)
+            if not self._path.exists():
+                _remove(companions)  # those of a file that was moved, whose workers have yet to notice
+                with suppress(FileExistsError):
+                    self._path.touch(mode=0o600, exist_ok=False)
+            self._inode = _inode(self._path)
         if self._path and not self._path.is_file():
             raise WrongLedger(f"there is no ledger file at {self._path}")
         address = f"{self._path.absolute().as_uri()}?mode=rw" if self._path else ":memory:"
@@ -137,7 +139,7 @@ class LedgerFile:
         if not used or self.version < VERSION:
             db.executescript(_SCHEMA)
             self.version = VERSION
-        _use_wal(db)
+        _insist(db, "PRAGMA journal_mode = WAL")
         if self._carried:
             with db:
                 db.execute("BEGIN IMMEDIATE")
@@ -145,8 +147,7 @@ class LedgerFile:
             self._carried = []
         if self._path:
             db.execute(tables).fetchall()  # the first read makes the companions
-            real = self._path.resolve()
-            self._inodes = {name: _inode(name) for name in (self._path, Path(f"{real}-wal"), Path(f"{real}-shm"))}
+            self._companions = _companions(self._path)
 
     def _not_a_ledger(self) -> WrongLedger:
         return WrongLedger(f"{self._path} is not an sseproxy ledger; name another file")
@@ -159,11 +160,28 @@ def _inode(name: Path) -> int | None:
         return None
 
 
-def _use_wal(db: sqlite3.Connection) -> None:
-    """SQLite does not wait for the lock here, and workers that start together all ask for it."""
-    for _ in range(20):
-        with suppress(sqlite3.OperationalError):
-            db.execute("PRAGMA journal_mode = WAL").fetchall()
+def _companions(path: Path) -> dict[Path, int | None]:
+    """The -wal and -shm files, with their inodes."""
+    names = (Path(f"{path.resolve()}-{suffix}") for suffix in ("wal", "shm"))
+    return {name: _inode(name) for name in names}
+
+
+def _remove(files: dict[Path, int | None]) -> None:
+    """Leaves a name alone that another file has taken since."""
+    for name, inode in files.items():
+        if inode and _inode(name) == inode:
+            name.unlink(missing_ok=True)
+
+
+def _insist(db: sqlite3.Connection, pragma: str) -> None:
+    """SQLite does not wait for the lock that these need, and workers ask for it together."""
+    deadline = time.monotonic() + TIMEOUT
+    while True:
+        try:
+            if db.execute(pragma).fetchall()[0][0] == 1:  # how a checkpoint says so
+                raise sqlite3.OperationalError("database is locked")
             return
+        except sqlite3.OperationalError:
+            if time.monotonic() > deadline:
+                raise
         time.sleep(0.02)
-    db.execute("PRAGMA journal_mode = WAL").fetchall()
