@@ -1,0 +1,1 @@
+"""What OpenAI keeps for a Responses client, kept here for providers that keep nothing."""
