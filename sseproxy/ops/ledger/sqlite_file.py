@@ -102,11 +102,11 @@ class LedgerFile:
         self._connection, self._inode, self._companions = None, None, {}
 
     def _moved(self) -> bool:
-        return bool(self._path and self._inode and _inode(self._path) != self._inode)
+        return bool(self._path and self._inode and inode_of(self._path) != self._inode)
 
     def _leave(self, db: sqlite3.Connection) -> None:
         """The latest rows are in the -wal file, which kept the old name. A new ledger must not take that over."""
-        _insist(db, "PRAGMA wal_checkpoint(FULL)")
+        insist(db, "PRAGMA wal_checkpoint(FULL)")
         with db:
             db.execute("BEGIN IMMEDIATE")  # so that no other worker is between its look and its removal
             self._carried = db.execute("SELECT * FROM meters").fetchall()
@@ -120,7 +120,7 @@ class LedgerFile:
                 _remove(companions)  # those of a file that was moved, whose workers have yet to notice
                 with suppress(FileExistsError):
                     self._path.touch(mode=0o600, exist_ok=False)
-            self._inode = _inode(self._path)
+            self._inode = inode_of(self._path)
         if self._path and not self._path.is_file():
             raise WrongLedger(f"there is no ledger file at {self._path}")
         address = f"{self._path.absolute().as_uri()}?mode=rw" if self._path else ":memory:"
@@ -139,7 +139,7 @@ class LedgerFile:
         if not used or self.version < VERSION:
             db.executescript(_SCHEMA)
             self.version = VERSION
-        _insist(db, "PRAGMA journal_mode = WAL")
+        insist(db, "PRAGMA journal_mode = WAL")
         if self._carried:
             with db:
                 db.execute("BEGIN IMMEDIATE")
@@ -153,7 +153,7 @@ class LedgerFile:
         return WrongLedger(f"{self._path} is not an sseproxy ledger; name another file")
 
 
-def _inode(name: Path) -> int | None:
+def inode_of(name: Path) -> int | None:
     try:
         return name.stat().st_ino
     except OSError:
@@ -163,17 +163,17 @@ def _inode(name: Path) -> int | None:
 def _companions(path: Path) -> dict[Path, int | None]:
     """The -wal and -shm files, with their inodes."""
     names = (Path(f"{path.resolve()}-{suffix}") for suffix in ("wal", "shm"))
-    return {name: _inode(name) for name in names}
+    return {name: inode_of(name) for name in names}
 
 
 def _remove(files: dict[Path, int | None]) -> None:
     """Leaves a name alone that another file has taken since."""
     for name, inode in files.items():
-        if inode and _inode(name) == inode:
+        if inode and inode_of(name) == inode:
             name.unlink(missing_ok=True)
 
 
-def _insist(db: sqlite3.Connection, pragma: str) -> None:
+def insist(db: sqlite3.Connection, pragma: str) -> None:
     """SQLite does not wait for the lock that these need, and workers ask for it together."""
     deadline = time.monotonic() + TIMEOUT
     while True:
