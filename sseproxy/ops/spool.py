@@ -1,14 +1,20 @@
 """Takes things to a receiver that may be slow or gone, without ever making the sender wait."""
 
+import atexit
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
 BATCH = 256
+EXIT_WAIT = 1.5  # seconds by which the spools may hold up the end of the process
+
+_spools: "WeakSet[Spool[Any]]" = WeakSet()
+_exit_deadline = 0.0
 
 
 class Spool(Generic[T]):
@@ -17,6 +23,7 @@ class Spool(Generic[T]):
     def __init__(self, deliver: Callable[[list[T]], None], *, limit: int, pause: float) -> None:
         self._deliver, self._limit, self._pause = deliver, limit, pause
         self._start_afresh()
+        _spools.add(self)
 
     def put(self, item: T) -> bool:
         """False if `limit` items are waiting already, and this one was dropped."""
@@ -25,6 +32,8 @@ class Spool(Generic[T]):
         if has_room := len(self._items) < self._limit:
             self._items.append(item)
         self._wake()
+        if _exit_deadline:  # from a later exit hook, after which the thread would not live to deliver it
+            self.drain(_exit_deadline)
         return has_room
 
     def drain(self, deadline: float) -> None:
@@ -60,3 +69,11 @@ class Spool(Generic[T]):
         finally:
             self._running.release()
         self._wake()  # for an item that came just before the release
+
+
+@atexit.register
+def _drain_all() -> None:
+    global _exit_deadline
+    _exit_deadline = time.monotonic() + EXIT_WAIT
+    for spool in list(_spools):
+        spool.drain(_exit_deadline)

@@ -1,6 +1,5 @@
 """A standard error that never blocks, so that a log which nobody reads cannot stop the service."""
 
-import atexit
 import io
 import json
 import os
@@ -12,7 +11,6 @@ from typing import Any
 from sseproxy.ops.spool import Spool
 
 MAX_WAITING = 10_000  # lines
-EXIT_WAIT = 1.0  # seconds
 _ATOMIC = getattr(select, "PIPE_BUF", 512)  # a longer write to a pipe may be mixed with another worker's
 
 
@@ -35,7 +33,6 @@ class Stderr(io.TextIOBase):
         self._descriptor = descriptor
         self._spool = Spool(self._deliver, limit=MAX_WAITING, pause=0.02)
         self._unfinished = ""
-        self._exit_deadline = 0.0
 
     def fileno(self) -> int:
         return self._descriptor
@@ -53,14 +50,6 @@ class Stderr(io.TextIOBase):
     def line(self, text: str) -> None:
         if not self._spool.put(text):
             self.dropped += 1
-        if self._exit_deadline:  # from a later exit hook
-            self._spool.drain(self._exit_deadline)
-
-    def finish(self) -> None:
-        self._exit_deadline = time.monotonic() + EXIT_WAIT
-        if self._unfinished:
-            self.write("\n")
-        self._spool.drain(self._exit_deadline)
 
     def _deliver(self, lines: list[str]) -> None:
         if lost := self.dropped - self._admitted:
@@ -94,4 +83,3 @@ def _writes(lines: list[str]) -> Iterator[bytes]:
 
 
 STDERR = Stderr()
-atexit.register(STDERR.finish)
