@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from sseproxy.ops.ledger.rows import TOKEN_KINDS, Row
+from sseproxy.ops.ledger.rows import TOKEN_KINDS, Row, counts
 from sseproxy.ops.stderr import STDERR
 
 if TYPE_CHECKING:
@@ -146,13 +146,19 @@ def _count(row: Row, numbers: Numbers) -> None:
         numbers["fallbacks", attempt.provider] += 1
     for repair in row.repairs:
         numbers["repairs", provider, repair] += 1
-    for index, count in enumerate(row.tokens):
-        if count:
-            numbers["tokens", provider, TOKEN_KINDS[index]] += count
-    if row.usd:
-        numbers["cost_usd", provider] += row.usd
+    _count_use(row, numbers)
     if row.unpriced:
         numbers["unpriced_requests", provider] += 1
     if (seconds := row.first_output_seconds) is not None:
         numbers["first_output", provider, str(bisect_left(FIRST_OUTPUT_BOUNDS, seconds))] += 1
         numbers["first_output_sum", provider] += seconds
+
+
+def _count_use(row: Row, numbers: Numbers) -> None:
+    """Each attempt's tokens and cost go to its own provider."""
+    for attempt in row.attempts:
+        for kind, count in zip(TOKEN_KINDS, counts(attempt.tokens), strict=True):
+            if count:
+                numbers["tokens", attempt.provider, kind] += count
+        if attempt.usd:
+            numbers["cost_usd", attempt.provider] += attempt.usd

@@ -1,0 +1,1 @@
+"""How each provider is doing, judged from the attempts of all workers."""

@@ -1,0 +1,1 @@
+"""Spans for OpenTelemetry. They need the `otel` extra."""

@@ -1,0 +1,25 @@
+"""The status pages as text, from an `Accounting` alone."""
+
+import html
+import re
+
+from sseproxy.config.keys import Key
+from sseproxy.ops.status.overview import overview
+from sseproxy.ops.status.rendering import Site
+
+
+def site_of(ops, origin="http://127.0.0.1", **more):
+    config, recorder = ops._config, ops.recorder()
+    recorder.flush()
+    keys = [Key(name, settings) for name, settings in config.keys.items()]
+    return Site(config=config, recorder=recorder, origin=origin, **{"keys": keys, "keys_needed": bool(keys)} | more)
+
+
+def status_page(ops, **more):
+    return overview(site_of(ops, **more), {})
+
+
+def text_of(page, section=None):
+    inside = re.search(f'<section id="{section}">(.*?)</section>' if section else "<main>(.*)</main>", page, re.DOTALL)
+    without_links = re.sub(r"</?(a|b|code)\b[^>]*>", "", inside[1])
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", without_links)).split())
