@@ -15,8 +15,10 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from sseproxy.cli.files import config_option, config_path
+from sseproxy.config import Config
 from sseproxy.config.keys import Key, key_entry
 from sseproxy.config.loading import outline
+from sseproxy.config.reach import unmatched
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
 from sseproxy.ops.ledger.interface import locate
@@ -58,17 +60,18 @@ def add(name: str, path: str | None, **flags: Any) -> None:
     if not _NAME.fullmatch(name):
         raise click.UsageError("Name a key with up to 100 letters, digits and . @ + _ -, and begin with no sign.")
     secret = PREFIX + secrets.token_hex(32)
-    with _opened(path, name) as (store, _):
-        key = StoredKey(digest=digest_of(secret), settings=_changed(ClientKey(key_env=""), flags), created=_now())
+    key = StoredKey(digest=digest_of(secret), settings=_changed(ClientKey(key_env=""), flags), created=_now())
 
-        def change(old: StoredKey | None) -> StoredKey:
-            if old and not old.revoked:
-                raise ConfigError(f"the key {name} exists; change it with `keys set`, or revoke it and add it again")
-            return key
+    def change(old: StoredKey | None) -> StoredKey:
+        if old and not old.revoked:
+            raise click.ClickException(f"the key {name} exists; change it with `keys set`, or revoke it first")
+        return key
 
+    with _opened(path, name) as (store, config):
         store.update(name, change)
-        click.echo(secret)
-        click.echo(f"The key {name} cannot be shown again. Its hash is in {store}.", err=True)
+    click.echo(secret)
+    click.echo(f"The key {name} cannot be shown again. Its hash is in {store}.", err=True)
+    _warn(Key(name, key.settings), config)
 
 
 @keys.command("set")
@@ -82,12 +85,14 @@ def set_(name: str, path: str | None, **flags: Any) -> None:
 
     def change(old: StoredKey | None) -> StoredKey:
         if (key := _existing(name, old)).revoked:
-            raise ConfigError(f"the key {name} is revoked; `keys add` makes a new one of that name")
+            raise click.ClickException(f"the key {name} is revoked; `keys add` makes a new one of that name")
         return replace(key, settings=_changed(key.settings, flags))
 
-    with _opened(path, name) as (store, _):
+    given = _changed(ClientKey(key_env=""), flags)
+    with _opened(path, name) as (store, config):
         store.update(name, change)
     click.echo(f"The key {name} is changed.", err=True)
+    _warn(Key(name, given), config)
 
 
 @keys.command()
@@ -110,16 +115,15 @@ def revoke(name: str, path: str | None) -> None:
 @config_option
 def list_(path: str | None, as_json: bool) -> None:
     """Show each key's state and settings, with those under [keys]."""
-    with _opened(path) as (store, configured):
+    with _opened(path) as (store, config):
         found = {name: key.as_key(name) for name, key in store.read().items()}
-    found |= {name: Key(name, settings) for name, settings in configured.items()}
+    found |= {name: Key(name, settings) for name, settings in config.keys.items()}
     entries = [found[name].described() for name in sorted(found)]
     click.echo(json.dumps(entries, indent=2) if as_json else _table(entries))
 
 
 @contextmanager
-def _opened(path: str | None, changing: str | None = None) -> Iterator[tuple[KeyStore, dict[str, ClientKey]]]:
-    """The store, and the keys under [keys]."""
+def _opened(path: str | None, changing: str | None = None) -> Iterator[tuple[KeyStore, Config]]:
     try:
         config = outline(path := config_path(path))
         if changing in config.keys:
@@ -127,14 +131,22 @@ def _opened(path: str | None, changing: str | None = None) -> Iterator[tuple[Key
         if (ledger := locate(config.server, config.folder, config.secrets, standalone=True)) is None:
             raise ConfigError(f"{path}: server.ledger is false, and keys are stored beside the ledger; set one")
         with closing(store_beside(ledger)) as store:
-            yield store, config.keys
+            yield store, config
     except (ConfigError, KeyStoreError) as error:
         raise click.ClickException(str(error)) from None
 
 
+def _warn(key: Key, config: Config) -> None:
+    """Neither is refused: the model may be about to be added, and a past day is a way to pause a key."""
+    for problem in unmatched(key.settings.models, config):
+        click.echo(f"Warning: {problem}", err=True)
+    if key.state == "expired":
+        click.echo("Warning: --expires is in the past, so the key does not work.", err=True)
+
+
 def _existing(name: str, key: StoredKey | None) -> StoredKey:
     if key is None:
-        raise ConfigError(f"there is no key named {name!r}; `keys list` shows the names")
+        raise click.ClickException(f"there is no key named {name!r}; `keys list` shows the names")
     return key
 
 

@@ -17,7 +17,7 @@ from sseproxy.config.schema import OnCut
 from sseproxy.config.variables import variables
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.jsontext import present
-from sseproxy.formats.registry import FORMATS
+from sseproxy.formats.registry import PROVIDER_FORMATS
 
 if TYPE_CHECKING:
     from sseproxy.web.standalone import Standalone
@@ -31,7 +31,7 @@ BACKLOG = 2048  # with the default of 128, a burst of clients waits for retransm
     "--provider", type=click.Choice(list(presets())), metavar="NAME", help=f"A preset: {', '.join(presets())}."
 )
 @click.option("--upstream", metavar="URL", help="A provider's base URL, as its SDK takes it.")
-@click.option("--format", "wire_format", type=click.Choice(list(FORMATS)), help="What --upstream speaks.")
+@click.option("--format", "wire_format", type=click.Choice(list(PROVIDER_FORMATS)), help="What --upstream speaks.")
 @click.option("--key-env", metavar="VARIABLE", help="The variable that holds the provider's key.")
 @click.option("--host", help="By default 127.0.0.1.")
 @click.option("--port", type=click.IntRange(0, 65535), help="By default 8787.")
@@ -83,12 +83,12 @@ def serve(
 
 def _fitting() -> str:
     """Names the presets whose key is set. None is used unasked, since that would spend someone's money."""
-    fitting = {each["usual_key"]: "" for each in presets().values() if os.environ.get(each.get("usual_key", ""))}
-    for variable in fitting:
-        name = next(name for name, each in presets().items() if each.get("usual_key") == variable)
-        address = "" if "base_url" in presets()[name] else " --upstream URL"
-        fitting[variable] = f"\n{variable} is set, which fits: sseproxy serve --provider {name}{address}"
-    return "".join(fitting.values())
+    commands: dict[str, str] = {}
+    for name, preset in presets().items():
+        if os.environ.get(variable := preset.get("usual_key", "")):
+            address = "" if "base_url" in preset else " --upstream URL"
+            commands.setdefault(variable, f"sseproxy serve --provider {name}{address}")
+    return "".join(f"\n{variable} is set, which fits: {command}" for variable, command in commands.items())
 
 
 def _export(config: Config, own: dict[str, str], exported: set[str]) -> None:

@@ -19,7 +19,7 @@ from sseproxy.config.schema import ClientKey, Model, Price, Provider, Server
 from sseproxy.config.tables import as_table, refuse_unknown, typed
 from sseproxy.config.variables import read_text, variables
 from sseproxy.core.errors import ConfigError
-from sseproxy.formats.registry import FORMATS
+from sseproxy.formats.registry import PROVIDER_FORMATS
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
@@ -89,7 +89,7 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
     def entries(name: str) -> Iterator[tuple[str, Any]]:
         yield from as_table(tables.get(name, {}), name).items()
 
-    providers = {name: _provider(name, table) for name, table in entries("providers")}
+    providers = {name: provider_entry(name, table) for name, table in entries("providers")}
     if not providers:
         raise ConfigError("providers: none is defined; add a [providers.NAME] table with format and base_url")
     return Config(
@@ -102,13 +102,13 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
     )
 
 
-def _provider(name: str, table: Any) -> Provider:
+def provider_entry(name: str, table: Any) -> Provider:
     where = f"providers.{name}"
     if not re.fullmatch(r"[\w.-]+", name):
         raise ConfigError(f"{where}: name a provider with letters, digits, '.', '_' and '-' only")
     provider = typed(with_preset(name, as_table(table, where)), Provider, where)
-    if provider.format not in FORMATS:
-        raise ConfigError(f"{where}.format: {provider.format!r} is unknown; use one of {', '.join(FORMATS)}")
+    if provider.format not in PROVIDER_FORMATS:
+        raise ConfigError(f"{where}.format: {provider.format!r} is unknown; use one of {', '.join(PROVIDER_FORMATS)}")
     if not _is_base_url(provider.base_url):
         raise ConfigError(f"{where}.base_url: write http(s)://host[:port][/path], with no password or space")
     for header in filter(None, (*provider.headers, *provider.headers_env, provider.key_header)):

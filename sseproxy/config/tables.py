@@ -24,9 +24,12 @@ def as_table(value: Any, where: str) -> Mapping[str, Any]:
 def refuse_unknown(table: Mapping[str, Any], known: Collection[str], prefix: str = "") -> None:
     for key in table:
         if key not in known:
-            near = difflib.get_close_matches(str(key), known, 1)
-            fix = f"did you mean {near[0]}?" if near else f"remove it, or use one of {', '.join(known)}"
-            raise ConfigError(f"{prefix}{key}: unknown key; {fix}")
+            raise ConfigError(f"{prefix}{key}: unknown key; {nearest(str(key), known, 'remove it, or use')}")
+
+
+def nearest(word: str, known: Collection[str], otherwise: str = "use") -> str:
+    near = difflib.get_close_matches(word, known, 1)
+    return f"did you mean {near[0]}?" if near else f"{otherwise} one of {', '.join(known)}"
 
 
 def typed(value: Any, kind: type[T], where: str) -> T:

@@ -44,7 +44,8 @@ class Standalone(Gateway):
         self._publish()
 
     def _publish(self) -> None:
-        pass
+        if self._serving:
+            self._accounting.recorder().metrics.reloaded(self._setup[1].reload_failure is None)
 
 
 def create_app(path: str | os.PathLike[str] | None = None) -> Gateway:

@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-from sseproxy.ops.ledger.interface import RedisAddress
-from sseproxy.state.keys.store import TIMEOUT, VERSION, Change, KeyStoreError, StoredKey, check_version
+from sseproxy.ops.ledger.interface import LedgerError, RedisAddress
+from sseproxy.ops.ledger.redis_connection import RedisConnection
+from sseproxy.state.keys.store import VERSION, Change, KeyStoreError, StoredKey, check_version
 
 # One hash holds all, so that Redis cannot lose or restore a part of it. No key's name begins with a colon.
 HASH, VERSION_FIELD, REVISION_FIELD = "sseproxy:keys", ":version", ":revision"
@@ -22,25 +20,18 @@ _decode = msgspec.json.Decoder(StoredKey).decode
 class RedisKeys:
     def __init__(self, address: RedisAddress) -> None:
         self._address = address
-        self._client: Any = redis.Redis.from_url(
-            address.url,
-            password=address.password,
-            socket_timeout=TIMEOUT,
-            socket_connect_timeout=TIMEOUT,
-            retry=Retry(NoBackoff(), 0),
-            decode_responses=True,
-        )
+        self._connection = RedisConnection(address, check=lambda server: None)  # each call checks the version
 
     def __str__(self) -> str:
         return self._address.url
 
     def revision(self) -> str | None:
-        with self._failures():
-            return self._field(self._client, REVISION_FIELD)
+        with self._server() as server:
+            return self._field(server, REVISION_FIELD)
 
     def read(self) -> dict[str, StoredKey]:
-        with self._failures():
-            fields = self._client.hgetall(HASH)
+        with self._server() as server:
+            fields = server.hgetall(HASH)
             check_version(self, int(fields.get(VERSION_FIELD, VERSION)))
             return {name: _decode(text) for name, text in fields.items() if not name.startswith(":")}
 
@@ -51,11 +42,11 @@ class RedisKeys:
             pipeline.multi()
             pipeline.hset(HASH, mapping={name: key, VERSION_FIELD: VERSION, REVISION_FIELD: os.urandom(8).hex()})
 
-        with self._failures():
-            self._client.transaction(attempt, HASH)
+        with self._server() as server:
+            server.transaction(attempt, HASH)
 
     def close(self) -> None:
-        self._client.connection_pool.disconnect()
+        self._connection.close()
 
     def _field(self, server: Any, name: str) -> str | None:
         version, value = server.hmget(HASH, VERSION_FIELD, name)
@@ -63,10 +54,9 @@ class RedisKeys:
         return None if value is None else str(value)
 
     @contextmanager
-    def _failures(self) -> Iterator[None]:
+    def _server(self) -> Iterator[Any]:
         try:
-            yield
-        except redis.AuthenticationError:
-            raise KeyStoreError(f"{self} refused the login; check ledger_password_env") from None
-        except (redis.RedisError, OSError, ValueError) as error:
-            raise KeyStoreError(f"{self}: {error}") from None
+            with self._connection.opened() as server:
+                yield server
+        except LedgerError as error:
+            raise KeyStoreError(str(error)) from None

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from sseproxy.state.keys.store import TIMEOUT, VERSION, Change, KeyStoreError, StoredKey, check_version
+from sseproxy.state.keys.store import VERSION, Change, KeyStoreError, StoredKey, check_version
 
 APPLICATION_ID = int.from_bytes(b"ssek")
-WRITE_TIMEOUT = 10.0
+READ_TIMEOUT, WRITE_TIMEOUT = 1.0, 10.0  # seconds to wait for a locked file
 
 _SCHEMA = (
     "CREATE TABLE keys (name TEXT PRIMARY KEY, json TEXT NOT NULL)",
@@ -60,7 +60,7 @@ class SqliteKeys:
     def _select(self, query: str) -> list[tuple[str, ...]]:
         if not self._path.exists():
             return []
-        with self._connect(TIMEOUT) as db:
+        with self._connect(READ_TIMEOUT) as db:
             return [] if self._is_blank(db) else db.execute(query).fetchall()
 
     def _connect(self, timeout: float) -> closing[sqlite3.Connection]:

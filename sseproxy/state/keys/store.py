@@ -13,7 +13,6 @@ from sseproxy.config.schema import ClientKey
 from sseproxy.ops.ledger.interface import RedisAddress
 
 VERSION = 1  # of the stored format
-TIMEOUT = 1.0  # seconds to wait for a locked file or a silent server
 
 
 class KeyStoreError(Exception):

@@ -1,0 +1,1 @@
+"""`sseproxy import-litellm`: a LiteLLM proxy configuration as one of ours."""

@@ -1,0 +1,140 @@
+"""One deployment's `litellm_params` as a [providers] table."""
+
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from sseproxy.cli.litellm.source import REFERENCE, Section
+from sseproxy.cli.litellm.vendors import COMPATIBLE, Vendor
+from sseproxy.config.presets import presets
+from sseproxy.core.jsontext import Json, present
+
+UNKNOWN_ADDRESS = "https://fill-this-in.invalid"
+MAX_BODY_VALUES = 200  # YAML's aliases can make a short file stand for billions
+
+_AZURE = ("azure", "foundry")
+_NO_KEY = re.compile(
+    r"|none|null|empty|dummy|fake(-key)?|anything|ollama|lm-studio|not?[-_ ]?(needed|required|key)", re.I
+)
+_PLAIN_HEADER = re.compile(r"anthropic-(beta|version)|openai-(beta|project)|http-referer|x-title|user-agent", re.I)
+_SECRET_NAME = re.compile(r"(key|secret|token|password|authorization|credentials?)$", re.I)
+_ROUTE = re.compile(r"/(chat/completions|completions|embeddings|responses|v1/messages)$")
+
+
+def provider_table(vendor: Vendor, params: Section) -> tuple[str, Json]:
+    """A name to suggest for it, and the table."""
+    address, key = _address(vendor, params), params.secret("api_key")
+    if key is None and vendor.key and not _signs_in_to_azure(vendor, params):
+        key = REFERENCE + vendor.key
+    if vendor.name == "openai" and address and urlsplit(address).hostname != "api.openai.com":
+        vendor = COMPATIBLE  # OpenAI's quirks and prices are not this server's
+    table: Json
+    if vendor.name in presets():
+        table = present(preset=vendor.name, base_url=address)
+    else:
+        table = present(format="openai", base_url=address or vendor.base_url, pricing=vendor.pricing)
+    if key and not _NO_KEY.fullmatch(key):
+        table["api_key_env"] = params.source.variable_for(key, f"{vendor.name}_key", params.at("api_key"))
+    elif "usual_key" in presets().get(vendor.name, {}) and vendor.key and key is not None:
+        table["api_key_env"] = []
+    table |= _cloud(vendor, params, has_key="api_key_env" in table)
+    return vendor.name, table | timeouts(params, "timeout") | _headers(params) | _extra_body(params)
+
+
+def timeouts(section: Section, whole: str) -> Json:
+    """A JSON answer's first output is all of it. `stream_timeout` bounds each silence."""
+    first, idle = section.number(whole, 1e6), section.number("stream_timeout", 1e6)
+    return present(first_output_timeout=first or None, idle_timeout=idle or None)
+
+
+def _address(vendor: Vendor, params: Section) -> str | None:
+    name = next((each for each in ("base_url", "aws_bedrock_runtime_endpoint") if each in params.values), "api_base")
+    if params.values.get(name) is None and vendor.base_variable:
+        params.values[name] = REFERENCE + vendor.base_variable
+    if params.values.get(name) is None:
+        return None
+    if not (text := params.text(name)):
+        return UNKNOWN_ADDRESS + vendor.suffix
+    found = re.fullmatch(r"(https?://)([^/]*@)?([\w.:\[\]-]+)(/[!\"$->@-~]*)?([?#].*)?", text, re.ASCII)
+    if not found:
+        params.note(name, "is not an http(s) address; fill base_url in")
+        return UNKNOWN_ADDRESS + vendor.suffix
+    scheme, login, host, path, query = found.groups("")
+    if login or query:
+        params.note(name, "its login or query is left out, since it may hold a secret; see `headers_env`")
+    path = _ROUTE.sub("", path.rstrip("/"))
+    if vendor.name in _AZURE:
+        path = re.sub("/(openai|models|anthropic)(/.*)?$", "", path)
+    elif vendor.name == "gemini":
+        path = re.sub("/v1(beta|alpha)?$", "", path)
+    return scheme + host + path.removesuffix(vendor.suffix) + vendor.suffix
+
+
+def _signs_in_to_azure(vendor: Vendor, params: Section) -> bool:
+    return vendor.name in _AZURE and bool(params.values.keys() & {"azure_ad_token", "tenant_id", "client_id"})
+
+
+def _cloud(vendor: Vendor, params: Section, *, has_key: bool) -> Json:
+    login = None if has_key else True
+    if vendor.name in _AZURE:
+        return present(azure_auth=login)
+    if vendor.name == "vertex":
+        if not (project := _setting(params, "vertex_project", "VERTEXAI_PROJECT")):
+            params.note("vertex_project", "is not known; add `project` to its provider")
+        location = _setting(params, "vertex_location", "VERTEXAI_LOCATION") or "us-central1"  # LiteLLM's default
+        return present(google_auth=login, project=project, location=location)
+    if vendor.name == "bedrock":
+        for name in ("aws_access_key_id", "aws_secret_access_key", "aws_session_token"):
+            if params.values.get(name) == REFERENCE + name.upper():  # where botocore looks by itself
+                del params.values[name]
+        if not (region := _setting(params, "aws_region_name", "AWS_REGION_NAME")):
+            params.note("aws_region_name", "is not known, so us-west-2 is filled in, as LiteLLM would")
+        return present(aws_auth=login, region=region or "us-west-2")
+    return {}
+
+
+def _setting(params: Section, name: str, variable: str) -> str | None:
+    params.values.setdefault(name, REFERENCE + variable)
+    return params.text(name)
+
+
+def _headers(params: Section) -> Json:
+    """Any header but a few known ones may hold a secret."""
+    given = (params.take("headers", dict, "a mapping") or {}) | (params.take("extra_headers", dict, "a mapping") or {})
+    if organization := params.secret("organization"):
+        given["OpenAI-Organization"] = organization
+    plain, secret, place = {}, {}, params.at("extra_headers")
+    for name, value in given.items():
+        if not (re.fullmatch(r"[\w-]+", str(name), re.ASCII) and isinstance(value, str | int | float)):
+            params.source.note(place, "a header whose name or value HTTP does not allow is left out")
+        elif (_PLAIN_HEADER.fullmatch(str(name)) or value == organization) and not str(value).startswith(REFERENCE):
+            plain[str(name)] = str(value)
+        else:
+            secret[str(name)] = params.source.variable_for(str(value), f"header_{name}", f"{place}.{name}")
+    return present(headers=plain or None, headers_env=secret or None)
+
+
+def _extra_body(params: Section) -> Json:
+    if not (body := params.take("extra_body", dict, "a mapping")):
+        return {}
+    if not _is_plain(body):
+        params.note("extra_body", "not copied, since it may hold a secret or a value that TOML lacks; copy it by hand")
+        return {}
+    return {"extra_body": body}
+
+
+def _is_plain(body: Any) -> bool:
+    waiting = [body]
+    for _ in range(MAX_BODY_VALUES):
+        if not waiting:
+            return True
+        value = waiting.pop()
+        if isinstance(value, dict):
+            if not all(isinstance(name, str) and not _SECRET_NAME.search(name) for name in value):
+                return False
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
+        elif not isinstance(value, str | int | float) or str(value).startswith((REFERENCE, "sk-", "Bearer ")):
+            return False
+    return False

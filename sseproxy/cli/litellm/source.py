@@ -1,0 +1,173 @@
+"""Reads LiteLLM's file, and keeps account of it: whatever is not taken is reported, and no secret is repeated."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sseproxy.cli.litellm.advice import ADVICE, NAMES_ONLY
+from sseproxy.core.errors import ConfigError
+
+MAX_BYTES = 4 << 20
+REFERENCE = "os.environ/"
+
+_WORD = re.compile(r"[A-Za-z_]\w{0,60}", re.ASCII)
+
+
+class Source:
+    def __init__(self) -> None:
+        self.sections: list[Section] = []
+        self.variables: dict[Any, Any] = {}  # the file's own `environment_variables`
+        self._notes: defaultdict[str, list[str]] = defaultdict(list)  # the places that each text is about
+        self._typed_in: dict[str, str] = {}  # the variable that each secret is to go into
+
+    def read(self, path: Path) -> Section:
+        """As in LiteLLM, an included file extends the lists and replaces all else."""
+        tables = _load(path)
+        included = tables.pop("include", None) or []
+        for name in included if isinstance(included, list) else [included]:
+            try:
+                more = _load(path.parent / str(name))
+            except ConfigError as error:
+                raise ConfigError(f"include: {name} {error}") from None
+            for key, value in more.items():
+                extends = isinstance(value, list) and isinstance(tables.get(key), list)
+                if key in tables and not extends:
+                    self.note(_word(key), f"replaced by that of {name}, as in LiteLLM")
+                tables[key] = tables[key] + value if extends else value
+        if isinstance(variables := tables.get("environment_variables"), dict):
+            self.variables = variables
+        return Section(self, "", tables)
+
+    def note(self, place: str, text: str) -> None:
+        self._notes[text].append(place)
+
+    def variable_for(self, secret: str, stem: str, place: str) -> str:
+        """The variable that a secret names, or a new one for a secret that was typed in."""
+        if secret.startswith(REFERENCE) and _WORD.fullmatch(name := secret.removeprefix(REFERENCE)):
+            return name
+        if secret not in self._typed_in:
+            self._typed_in[secret] = f"{re.sub('[^A-Z0-9]', '_', stem.upper())}_{len(self._typed_in) + 1}"
+        self.note(place, f"typed in, and not copied; put its value in the variable {self._typed_in[secret]}")
+        return self._typed_in[secret]
+
+    def report(self) -> Iterator[str]:
+        for section in self.sections:
+            section.note_the_rest()
+        for text, places in self._notes.items():
+            yield f"{', '.join(dict.fromkeys(places))}: {text}"
+
+    def scrubbed(self, text: str) -> str:
+        """A key may also be part of an address. A short one is a stand-in, which may well be a model's name too."""
+        for secret, variable in self._typed_in.items():
+            if len(secret) >= 16:
+                text = text.replace(secret, variable)
+        return text
+
+
+class Section:
+    """One mapping of the file. Reading a value takes it out."""
+
+    def __init__(self, source: Source, place: str, values: Any) -> None:
+        self.source, self.place = source, place
+        self.values: dict[Any, Any] = dict(values) if isinstance(values, dict) else {}
+        if values is not None and not isinstance(values, dict):
+            source.note(place, "left out, since it is not a mapping")
+        source.sections.append(self)
+
+    def at(self, key: Any) -> str:
+        return f"{self.place}.{_word(key)}".removeprefix(".")
+
+    def note(self, key: str, text: str) -> None:
+        self.source.note(self.at(key), text)
+
+    def take(self, key: str, kind: type | tuple[type, ...], described: str) -> Any:
+        value = self.values.pop(key, None)
+        if value is None or isinstance(value, kind):
+            return value
+        self.note(key, f"left out, since it is not {described}")
+        return None
+
+    def section(self, key: str) -> Section:
+        return Section(self.source, self.at(key), self.values.pop(key, None))
+
+    def sections(self, key: str) -> list[Section]:
+        items = self.take(key, list, "a list") or []
+        return [Section(self.source, f"{self.at(key)}[{index}]", item) for index, item in enumerate(items)]
+
+    def secret(self, key: str) -> str | None:
+        """As it is written: a reference to a variable, or the secret itself."""
+        value = self.take(key, (str, int, float), "text")
+        return None if value is None else str(value).strip()
+
+    def text(self, key: str) -> str | None:
+        """For what is no secret. Our file names variables only for secrets, so this one's value is filled in now."""
+        value = self.secret(key)
+        if value is None or not value.startswith(REFERENCE):
+            return value
+        name = value.removeprefix(REFERENCE)
+        found = self.source.variables.get(name) or os.environ.get(name)
+        if not isinstance(found, str | int | float) or str(found).startswith(REFERENCE):
+            self.note(key, f"{_word(name)} is not set; set it and import again, or fill the value in")
+            return None
+        self.note(key, f"the present value of {_word(name)} is filled in")
+        return str(found).strip()
+
+    def number(self, key: str, most: float = 1e9) -> float | None:
+        """YAML takes 1e-6 for text, and so a number may come as either."""
+        if (text := self.text(key)) is None:
+            return None
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if 0 <= number <= most:
+            return int(number) if number.is_integer() else number
+        self.note(key, f"left out, since it is not a number from 0 to {most:.0f}")
+        return None
+
+    def note_the_rest(self) -> None:
+        """Any value may be a secret, so only names are shown."""
+        for key, value in self.values.items():
+            if value is None or value in ([], {}):
+                continue
+            listed = value if isinstance(value, list | dict) else [value]
+            names = f" ({', '.join(map(_word, listed))})" if key in NAMES_ONLY else ""
+            self.source.note(self.at(key) + names, ADVICE.get(key, "has no counterpart"))
+        self.values = {}
+
+
+def _word(value: Any) -> str:
+    """After a slip such as `api_key:sk-1`, a name holds a secret."""
+    found = _WORD.match(value) if isinstance(value, str) else None
+    return "..." if not found else found[0] if found[0] == value else f"{found[0]}..."
+
+
+def _load(path: Path) -> dict[Any, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot be read ({error.strerror}); check the path") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"is larger than {MAX_BYTES >> 20} MiB")
+    try:
+        tables = yaml.safe_load(data)
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        problem = re.sub(r"(['\"]).{12,}\1|(?<=alias ).*|(?<=tag ).*", "...", error.problem or "")
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"is not valid YAML at line {line}: {problem}") from None
+    except yaml.YAMLError:
+        raise ConfigError("is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError):
+        raise ConfigError("is not valid YAML: it has an impossible date or number, or is nested too deeply") from None
+    if not isinstance(tables, dict):
+        raise ConfigError("is not a LiteLLM configuration; that has a model_list")
+    return tables

@@ -1,0 +1,91 @@
+"""`sseproxy validate`: all that `serve` checks, and the slips that it would serve in silence."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from sseproxy.cli.files import DEFAULT_FILE, config_option, config_path
+from sseproxy.config import Config
+from sseproxy.config.keys import Key
+from sseproxy.config.loading import outline
+from sseproxy.config.reach import overlap, unmatched
+from sseproxy.config.tables import nearest
+from sseproxy.core.errors import ConfigError
+from sseproxy.ops.ledger.interface import locate
+from sseproxy.state.keys.store import KeyStoreError, store_beside
+
+
+@click.command()
+@config_option
+@click.option("--file-only", is_flag=True, help="Leave out what depends on this machine: variables, paths and keys.")
+def validate(path: str | None, file_only: bool) -> None:
+    """Check a configuration without serving. Exits with 1 if anything is wrong."""
+    path = config_path(path) or DEFAULT_FILE
+    try:
+        config = outline(path)
+        problems = [*_pricing(config), *_prices(config), *_keys(config)]
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from None
+    if not file_only:
+        problems += _on_this_machine(path)
+    for problem in problems:
+        click.echo(f"{path}: {problem}", err=True)
+    if problems:
+        raise SystemExit(1)
+    click.echo(f"{path} is valid.")
+
+
+def _pricing(config: Config) -> Iterator[str]:
+    from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
+
+    vendors = get_snapshot().providers
+    for name, provider in config.providers.items():
+        if provider.pricing and not find_provider_by_id(vendors, provider.pricing):
+            fix = nearest(provider.pricing, [each.id for each in vendors])
+            yield f"providers.{name}.pricing: there are no list prices for {provider.pricing!r}; {fix}"
+
+
+def _prices(config: Config) -> Iterator[str]:
+    for pattern in config.prices:
+        if not any(overlap(pattern, f"{name}/*") for name in config.providers):
+            fix = f"write provider/model, with one of {', '.join(config.providers)}"
+            yield f'prices."{pattern}": matches no target; {fix}'
+
+
+def _keys(config: Config) -> Iterator[str]:
+    for name, settings in config.keys.items():
+        yield from (f"keys.{name}.models: {each}" for each in unmatched(settings.models, config))
+
+
+def _on_this_machine(path: str) -> Iterator[str]:
+    """Nothing is written, and no provider is called."""
+    from sseproxy.web.access import check_host
+    from sseproxy.web.standalone import Standalone
+
+    try:
+        config = Config.from_file(path)
+        Standalone(config)
+        check_host(config)
+        ledger = locate(config.server, config.folder, config.secrets, standalone=True)
+    except ConfigError as error:
+        yield str(error).removeprefix(f"{path}: ")
+        return
+    if isinstance(ledger, Path) and (ledger.is_dir() or not os.access(ledger.parent, os.W_OK)):
+        yield f"server.ledger: {ledger} cannot be written; name a file in a folder that exists and is writable"
+    elif ledger:
+        try:
+            with closing(store_beside(ledger)) as store:
+                yield from _stored_keys([key.as_key(name) for name, key in store.read().items()], config)
+        except KeyStoreError as error:
+            yield f"server.ledger: {error}"
+
+
+def _stored_keys(stored: list[Key], config: Config) -> Iterator[str]:
+    for key in stored:
+        if key.state == "active" and key.name in config.keys:
+            yield f"keys.{key.name}: hides the stored key of that name; rename it"
+        elif key.state == "active":
+            yield from (f"the stored key {key.name}: {each}" for each in unmatched(key.settings.models, config))
