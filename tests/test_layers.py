@@ -84,7 +84,8 @@ def test_nothing_is_async():
 
 
 def test_the_public_names():
-    assert sseproxy.__all__ == ["Config", "ConfigError", "Gateway", "Record", "__version__", "create_app", "relay"]
+    classes = ["Config", "ConfigError", "Gateway", "Incoming", "Record", "Refused"]
+    assert sseproxy.__all__ == [*classes, "__version__", "create_app", "relay"]
 
 
 def test_commands_that_serve_nothing_load_no_web_library(tmp_path):

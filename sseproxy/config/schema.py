@@ -67,6 +67,9 @@ class Provider(Quirks, kw_only=True, frozen=True):
     aws_auth: bool = False
     azure_auth: bool = False
     region: str | None = None  # AWS
+    aws_profile: str | None = None
+    aws_service: str = "bedrock"  # the name in a SigV4 signature
+    azure_scope: str = "https://cognitiveservices.azure.com/.default"
     claude_models: tuple[str, ...] = ("*claude*",)  # a cloud serves these in Anthropic's format
     connect_timeout: Seconds | None = None  # these three default to the [server] settings
     first_output_timeout: Seconds | None = None

@@ -23,6 +23,8 @@ from sseproxy.upstream.reader import ResponseReader
 def from_targets(exchange: Exchange, backends: Backends) -> Iterator[bytes]:
     route = _route(exchange, backends)
     exchange.first_choice = route.first_choice
+    if exchange.reserve:
+        exchange.reserve(exchange, route.targets[0])
     exchange.stream = stream_for(route, exchange.client, exchange.asked, exchange.server.max_folded_bytes)
     targets, overflow = route.targets, route.overflow
     waiting = deque(targets)

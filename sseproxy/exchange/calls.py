@@ -9,6 +9,7 @@ from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.outbound import Variation, prepare
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.pump import Source
+from sseproxy.operations.registry import OPERATIONS
 from sseproxy.routing.router import Target
 from sseproxy.translate.billable import prompt_tokens
 from sseproxy.upstream.reader import ResponseReader
@@ -28,7 +29,8 @@ def call_target(
     reader = ResponseReader(partial(call.send, backends.http))
     for observer in exchange.observers:
         observer.provider_asked(call, reader)
-    source = Source(reader, target, call.dropped, prompt_tokens(call.body))
+    estimate = partial(OPERATIONS[exchange.asked.operation].estimate, prompt_tokens(call.body))
+    source = Source(reader, target, call.dropped, estimate)
     return exchange.attempt(source, call.plan, final=final)
 
 

@@ -48,6 +48,7 @@ class Exchange:
         self.editors: list[Callable[[], Editor]] = []  # from stages; with any, the reply is rebuilt
         self.pinned: list[Target] = []  # if any, the only targets: they hold state that the request names
         self.names_state = False  # it names an id that some provider may hold
+        self.reserve: Callable[[Exchange, Target], None] | None = None  # may refuse, once the first target is known
         self.first_choice: str | None = None
         self.local = False  # the gateway answered by itself
         self.status: int | None = None
@@ -94,6 +95,9 @@ class Exchange:
                 break
             yield written
         yield from writes
+        if self.status is None and stream.ending == b"":  # an empty body
+            self._settle(200, target_is_known=True)
+            yield b""
         self._silent_since = pump.heard_by_client_at
         if error := pump.gate.error:
             error.scrub(self._secrets())
@@ -139,6 +143,9 @@ class Exchange:
         except Exception:
             log.exception("request %s failed inside the gateway", self.id)
             self._error = GatewayError(500, "The gateway failed. Its log has the cause.")
+        if self.status is not None and self.asked.raw:
+            yield self.stream.take()
+            raise ConnectionResetError  # audio has no error ending, so the client must not get HTTP's last chunk
         if self.status is not None:
             yield from self.stream.fail(self._error)
             return
@@ -156,6 +163,8 @@ class Exchange:
         if target_is_known and self._pumps:
             pump = self._pumps[-1]
             self.headers |= headers.to_client(pump.reader.headers, self._secrets)
+            if status == 200 and self.asked.raw:
+                self.headers["content-type"] = headers.raw_content_type(pump.reader.headers)
             if target := pump.source.target:
                 self.headers["x-sseproxy-target"] = quote(f"{target.name}/{target.model}", safe="/:@+=[]")
 

@@ -12,6 +12,7 @@ _FIXED = {"content-type": "application/json", "accept-encoding": "identity", "us
 _TO_CLIENT = re.compile(
     r"(x-|apim-)?request-id|retry-after(-ms)?|x-should-retry|openai-processing-ms|(anthropic-|x-)?ratelimit[a-z0-9-]*"
 )
+_AUDIO_OR_TEXT = re.compile(r"(audio/[\w.-]+|text/(plain|vtt|srt)|application/(json|ogg|x-subrip))(;[ -~]*)?", re.ASCII)
 _PLAIN = re.compile(r"[ -~]+")
 
 
@@ -46,3 +47,9 @@ def request_id(headers: Mapping[str, str]) -> str | None:
     """The provider's own id for a call."""
     found = (headers.get(name, "") for name in ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id"))
     return next((value[:200] for value in found if _PLAIN.fullmatch(value)), None)
+
+
+def raw_content_type(headers: Mapping[str, str]) -> str:
+    """The provider's, unless a browser might run it as a page."""
+    given = headers.get("content-type", "")
+    return given if _AUDIO_OR_TEXT.fullmatch(given) else "application/octet-stream"

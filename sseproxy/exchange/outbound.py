@@ -22,6 +22,7 @@ from sseproxy.providers.profiles import profile_for
 from sseproxy.routing.router import Target
 from sseproxy.upstream.client import HttpClient
 from sseproxy.upstream.connections import Lease
+from sseproxy.upstream.forms import FormBody
 from sseproxy.upstream.gathering import gathered
 from sseproxy.upstream.given import Response
 
@@ -42,6 +43,7 @@ class Outbound(Struct, frozen=True, kw_only=True):
     credentials: Credentials
     plan: ReplyPlan
     dropped: list[str]
+    form: FormBody | None = None  # what is sent in place of `body`, which then shows its text fields
     batches: Batches | None = None  # several calls in place of one; `body` then shows them, one a line
 
     def send(self, http: HttpClient, lease: Lease) -> Response:
@@ -51,7 +53,11 @@ class Outbound(Struct, frozen=True, kw_only=True):
 
     def _post(self, http: HttpClient, lease: Lease, body: bytes) -> Response:
         post = partial(
-            http.post, self.url, body=body, lease=lease, connect_timeout=self.target.provider.connect_timeout
+            http.post,
+            self.url,
+            body=self.form or body,
+            lease=lease,
+            connect_timeout=self.target.provider.connect_timeout,
         )
         response = post(signed := self.credentials.sign(self.url, self.headers, body))
         if response.status_code == 401 and self.credentials.refused(signed):
@@ -96,14 +102,17 @@ def prepare(
         translation = operation.body(asked, client, upstream, to)
         sent, fields = endpoint.arrange(sent, translation.body)
         fields = variation.amend(fields) if variation.amend else fields
-        body = dumps(endpoint.body(fields, asked, stream))
+        body = dumps(fields := endpoint.body(fields, asked, stream))
     except RecursionError:
         raise bad_request("body", "is nested too deeply.") from None
     details = {"deframer": endpoint.deframer, "editors": (*translation.editors, *editors), "issuer": issuer}
     plan = reply_plan(asked, client, upstream, config.server, asked_stream=stream, **details)
     if variation.editor:
         plan = replace(plan, same_family=False, editors=(*translation.editors, variation.editor, *editors))
-    return outbound(url=url, headers=sent, body=body, plan=plan, dropped=translation.dropped)
+    form = asked.upload.form(fields) if asked.upload else None
+    if form:
+        sent = sent | {"content-type": form.content_type}
+    return outbound(url=url, headers=sent, body=body, form=form, plan=plan, dropped=translation.dropped)
 
 
 def reply_plan(asked: ClientRequest, client: Format, upstream: Format, server: Server, **details: Any) -> ReplyPlan:

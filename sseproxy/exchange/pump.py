@@ -1,6 +1,6 @@
 """One attempt's loop. It gives the gate what the gate cannot know: the provider's lines, and the time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from time import monotonic
 
@@ -18,7 +18,6 @@ from sseproxy.framing.frame import Piece, joined
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.table import DONE, FINISHING, TABLE, WAITING
 from sseproxy.routing.router import Target
-from sseproxy.translate.billable import estimated
 from sseproxy.upstream.faults import fell_silent
 from sseproxy.upstream.reader import ResponseReader
 
@@ -34,7 +33,7 @@ class Source(Struct, frozen=True):
     reader: ResponseReader
     target: Target | None = None  # None for a reply that the gateway did not ask for
     dropped: Sequence[str] = ()  # from the request
-    prompt_tokens: int = 0  # estimated
+    estimate: Callable[[Tokens | None, int, int], Tokens | None] | None = None  # from a report, events and their size
 
 
 class Pump:
@@ -50,7 +49,7 @@ class Pump:
         reader, gate, stream = self.reader, self.gate, self.gate.stream
         reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None)
         first_output, idle = _timeouts(server, self.source.target)
-        keepalive = server.keepalive if gate.plan.asked.stream else inf
+        keepalive = server.keepalive if gate.plan.asked.stream and not gate.plan.asked.raw else inf
         now, self.heard_by_client_at = monotonic(), silent_since
         look_at, deadline = min(now + TICK, self._caller.stop_at()), now + first_output
         while gate.state in TABLE:
@@ -138,9 +137,9 @@ class Pump:
         else:
             may_bill = status < 300 and bool(gate.outputs or gate.tokens or not gate.error or gate.error.status == 504)
         is_reported = gate.tokens and gate.state in (FINISHING, DONE) and not gate.stopped_early
-        if not (may_bill and self.source.target) or is_reported:
+        if not (may_bill and self.source.estimate) or is_reported:
             return None
-        return estimated(gate.tokens, self.source.prompt_tokens, gate.outputs, gate.output_bytes)
+        return self.source.estimate(gate.tokens, gate.outputs, gate.output_bytes)
 
     def _feed(self, pieces: list[Piece]) -> None:
         for piece in pieces:

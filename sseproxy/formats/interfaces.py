@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Protocol
 
 from msgspec import Raw, Struct
 
@@ -26,6 +26,13 @@ from sseproxy.framing.frame import Frame
 VERSION = r"(?:/(?P<version>v1(?:alpha|beta1?)?)){0,2}"  # base URLs often lack it, or have it as well
 
 
+class Files(Protocol):
+    """Those that came with a multipart request."""
+
+    def form(self, fields: Json) -> Any:
+        """A request body that holds them and these fields."""
+
+
 class ClientRequest(Struct, kw_only=True, frozen=True):
     """What a client asked for."""
 
@@ -39,6 +46,8 @@ class ClientRequest(Struct, kw_only=True, frozen=True):
     choices: int = 1
     wants_usage: bool = True
     array: bool = False  # stream a JSON array, not events
+    raw: bool = False  # the answer is audio or plain text, in the provider's content type
+    upload: Files | None = None
     route: dict[str, str] = {}  # the parts of the path that a provider of the same family needs
     echoed: Json = {}  # fields that a stage took out or overrules, and that the reply repeats
     envelope: Fields | None = None  # what was around `fields`
@@ -62,7 +71,7 @@ class Signal(IntEnum):
 class Classifier(ABC):
     """Follows one provider's reply: what each frame means, and the usage so far."""
 
-    ends_on_done: ClassVar[bool] = False
+    ends_on_done = False
     ends_on_close: ClassVar[bool] = False
 
     def __init__(self, choices: int) -> None:
@@ -153,6 +162,7 @@ class Wire(ABC):
     count_field: ClassVar[str] = "input_tokens"
     tool_name: ClassVar[re.Pattern[str]] = re.compile(r"[\w-]{1,64}", re.ASCII)
     call_id: ClassVar[re.Pattern[str]]
+    takes_forms: ClassVar[bool] = False  # a request may be multipart
     streams_arrays: ClassVar[bool] = False  # a stream may be a JSON array, not events
     unique_call_ids: ClassVar[bool] = True  # in the whole history, not only in one turn
     object_arguments: ClassVar[bool] = False  # a call's arguments must be a JSON object
@@ -166,9 +176,9 @@ class Wire(ABC):
             raise bad_request("model", "is required.")
         return ClientRequest(operation=operation, model=model, stream=stream and operation == "generate", fields=fields)
 
-    def is_borrowed(self, fields: Fields) -> bool:
-        """Whether a body on this route is spelled in another format, so that it cannot pass through."""
-        return False
+    def spelled_in(self, fields: Fields) -> str | None:
+        """For a body that is not this route's own, and so cannot pass through: the format that can read it."""
+        return None
 
     def apply_quirks(self, body: Json, quirks: Quirks) -> list[str]:
         """Edit a passthrough body as the provider's settings say. Returns what was dropped."""

@@ -10,10 +10,11 @@ FORMATS: dict[str, Format] = {
     each.wire.name: each for each in (openai.FORMAT, responses.FORMAT, anthropic.FORMAT, *gemini.FORMATS)
 }
 PROVIDER_FORMATS: dict[str, Format] = {**FORMATS}  # with those that no client speaks
+_ROUTED = (*FORMATS.values(), openai.OTHER_ROUTES)
 
 
 def routed(path: str) -> tuple[Format, re.Match[str]] | None:
-    return next(((each, route) for each in FORMATS.values() if (route := each.wire.route.fullmatch(path))), None)
+    return next(((each, route) for each in _ROUTED if (route := each.wire.route.fullmatch(path))), None)
 
 
 def guessed(path: str, header: Callable[[str], str | None]) -> Format:

@@ -19,6 +19,7 @@ class Shape(Enum):
     ELEMENT = "an element of a streamed JSON array"
     BRACKET = "the end of a streamed JSON array"
     BODY = "a JSON body"
+    BYTES = "a part of an audio or text body"
 
 
 class Frame(Struct, frozen=True, gc=False):

@@ -56,7 +56,7 @@ class Gate:
 
     def close(self, cause: ApiError | None = None) -> None:
         """Nothing more will come: the provider closed, or `cause` happened."""
-        frames = list(self._deframer.flush())
+        frames = [frame for frame in self._deframer.flush() if frame.raw or not cause]
         if self._deframer.repair:
             self._repair(self._deframer.repair)
         self._take(iter(frames))
@@ -90,6 +90,8 @@ class Gate:
             return Signal.ERROR if frame.name == b"error" else signal
         if frame.data == SENTINEL:
             return Signal.END if self.classifier.ends_on_done else Signal.STRAY
+        if frame.shape is Shape.BYTES:
+            return Signal.MORE  # they have no ending of their own, so only a clean close ends them well
         if frame.shape is Shape.BRACKET:
             return Signal.CLOSE
         if frame.name == b"error":
@@ -132,7 +134,7 @@ class Gate:
         if shape is Shape.ELEMENT and not plan.upstream.wire.streams_arrays:
             raise bad_answer("answered with a JSON array, which its format does not have")
         self._converter = plan.converter(plan, shape)(plan, self.classifier, self.stream.writer)
-        if (shape is Shape.BODY) == plan.asked_stream:
+        if shape is not Shape.BYTES and (shape is Shape.BODY) == plan.asked_stream:
             self._repair("json_instead_of_stream" if plan.asked_stream else "stream_instead_of_json")
         return self._converter
 

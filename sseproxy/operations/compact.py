@@ -7,6 +7,7 @@ from sseproxy.translate.bodies import Translation, for_provider
 
 class Compact(Operation):
     name = "compact"
+    writes_text = True
 
     def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
         return for_provider(asked, client, upstream, to)

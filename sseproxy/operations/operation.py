@@ -5,6 +5,7 @@ from typing import ClassVar
 from sseproxy.config.schema import Provider
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.jsontext import Json
+from sseproxy.core.record import Tokens
 from sseproxy.formats.interfaces import Classifier, ClientRequest, Destination, Format, Signal
 from sseproxy.framing.frame import Shape
 from sseproxy.gate.converters import BodyForwarder, Converter
@@ -12,11 +13,14 @@ from sseproxy.gate.plan import ReplyPlan
 from sseproxy.operations.batches import Batches
 from sseproxy.providers.endpoints.endpoint import Endpoint
 from sseproxy.providers.endpoints.registry import endpoint_for
+from sseproxy.translate import billable
 from sseproxy.translate.bodies import Translation
 
 
 class Operation:
-    name: ClassVar[str]
+    name: str
+    is_billed: ClassVar[bool] = True
+    writes_text: ClassVar[bool] = False  # so the size of its output says how many tokens that had
 
     def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
         return endpoint_for(provider, model)
@@ -45,6 +49,20 @@ class Operation:
 
     def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
         return BodyForwarder
+
+    def most_tokens(self, asked: ClientRequest) -> Tokens | None:
+        """What a budget sets aside for the request."""
+        if not self.is_billed:
+            return None
+        prompt = sum(billable.prompt_tokens(memoryview(value)) for value in asked.fields.values())
+        output = billable.output_limit(asked.fields) * asked.choices if self.writes_text else 0
+        return Tokens(input=prompt, output=output)
+
+    def estimate(self, prompt: int, reported: Tokens | None, events: int, size: int) -> Tokens | None:
+        """What a budget is charged for an attempt that was not fully reported. See `billable.estimated`."""
+        if not self.is_billed:
+            return None
+        return billable.estimated(reported, prompt, *((events, size) if self.writes_text else (0, 0)))
 
     def stand_in(self, asked: ClientRequest, client: Format, failure: ApiError, status: int | None) -> Json | None:
         """The gateway's own estimate, if the failure shows that the provider lacks the operation.

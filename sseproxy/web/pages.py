@@ -6,17 +6,23 @@ from werkzeug import Request, Response
 
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.jsontext import Json, dumps
+from sseproxy.exchange.backends import Backends
 from sseproxy.formats import registry
 from sseproxy.formats.interfaces import VERSION, Wire
 from sseproxy.ops.accounting import Accounting
 from sseproxy.routing.router import Router
+from sseproxy.state.responses.stage import StoredResponses
+from sseproxy.web import own_key, stored_pages
 from sseproxy.web.access import Access
 
 _MODELS = re.compile(VERSION + "/models(/(?P<name>.+))?")
+_OWN_KEY = re.compile(VERSION + "/key")
 _ADMIN_PATHS = ("", "/metrics")
 
 
-def respond(request: Request, path: str, router: Router, access: Access, accounting: Accounting) -> Response:
+def respond(
+    request: Request, path: str, backends: Backends, access: Access, accounting: Accounting, stored: StoredResponses
+) -> Response:
     routed = registry.routed(path)
     wire = (routed[0] if routed else registry.guessed(path, request.headers.get)).wire
     try:
@@ -34,7 +40,11 @@ def respond(request: Request, path: str, router: Router, access: Access, account
         if routed:
             raise CallerError(405, f"{request.method} is not allowed here. Use POST.")
         if request.method in ("GET", "HEAD") and (models := _MODELS.fullmatch(path)):
-            return _json(_models(wire, models["name"], router, access, key))
+            return _json(_models(wire, models["name"], backends.router, access, key))
+        if request.method in ("GET", "HEAD") and _OWN_KEY.fullmatch(path):
+            return _json(own_key.described(key, access, accounting), {"cache-control": "no-store"})
+        if found := stored_pages.ROUTE.fullmatch(path):
+            return stored_pages.respond(request, found, key, stored, backends)
         raise no_route(request)
     except ApiError as error:
         headers = {"allow": "POST"} if error.status == 405 else {}
@@ -52,7 +62,7 @@ def allow_origin(response: Response, request: Request, origin: str) -> None:
     response.headers["access-control-expose-headers"] = "*"
     response.vary.add("Origin")
     if request.method == "OPTIONS":
-        response.headers["access-control-allow-methods"] = "GET, POST"
+        response.headers["access-control-allow-methods"] = "GET, POST, DELETE"
         response.headers["access-control-allow-headers"] = request.headers.get("access-control-request-headers", "")
 
 
@@ -77,5 +87,5 @@ def _status_page(request: Request, accounting: Accounting) -> Response:
     return Response(accounting.page(request.root_url.rstrip("/")), headers=headers, mimetype="text/html")
 
 
-def _json(body: Json) -> Response:
-    return Response(dumps(body), content_type="application/json")
+def _json(body: Json, headers: dict[str, str] | None = None) -> Response:
+    return Response(dumps(body), headers=headers, content_type="application/json")

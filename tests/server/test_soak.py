@@ -7,16 +7,14 @@ SSEPROXY_TEST_SEED=2 pytest tests/server/test_soak.py           # other faults
 import json
 import os
 import re
-import socket
 import sqlite3
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import closing, redirect_stdout
 from http.client import HTTPConnection
 from io import StringIO
 
-from sseproxy.server.launcher import SPARE_THREADS
 from tests.support import reader
 from tests.support.chaos import KEEPALIVE, PLACES, TIMEOUT, WHOLE, ChaosProvider, Plan
 from tests.support.client import ask
@@ -44,7 +42,6 @@ def test_every_request_ends_once_and_nothing_leaks():
         redirect_stdout(StringIO()),
         Served(provider.tables() | {"server": SERVER}, env=ALLOCATOR) as gateway,
     ):
-        start_every_thread(gateway)
         for round in range(ROUNDS):
             shares = [plans[round::ROUNDS][client::CLIENTS] for client in range(CLIENTS)]
             with ThreadPoolExecutor(CLIENTS) as clients:
@@ -96,14 +93,6 @@ def request(connection, plan):
         error.add_note(f"{plan}\n{body!r}")
         raise
     return response.headers["x-sseproxy-request-id"], response.status, "failed" if result.error else "clean"
-
-
-def start_every_thread(gateway):
-    """Gunicorn starts its threads on demand and keeps them, which would look like a leak."""
-    with ExitStack() as stack:
-        for _ in range(MAX_STREAMS + SPARE_THREADS + 8):
-            stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port))).sendall(b"GET")
-        wait_for(lambda: holdings(gateway).threads > MAX_STREAMS + SPARE_THREADS, "all threads")
 
 
 def at_rest(gateway, provider, records, level):
