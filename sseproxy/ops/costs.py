@@ -1,5 +1,6 @@
 """Puts prices on a request's attempts, and adds them up."""
 
+import logging
 import threading
 
 from msgspec.structs import replace
@@ -8,6 +9,8 @@ from sseproxy.config import Config
 from sseproxy.core.record import Attempt, Record
 from sseproxy.ops.ledger.rows import Row, bounded, row_of
 from sseproxy.ops.prices import NotLookedUp, Prices
+
+log = logging.getLogger("sseproxy")
 
 
 class Costs:
@@ -47,6 +50,9 @@ class Costs:
                 if not wait:
                     raise
                 self.look_up()
+            except Exception:  # the row matters more than its cost
+                log.exception("%r could not be priced", attempt.target)
+                return None
 
     def look_up(self) -> bool:
         """Fetch what was lacking, or wait for the thread that is fetching it."""

@@ -1,5 +1,6 @@
 """The limits of a client key. Days and months are UTC."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -10,14 +11,16 @@ from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.record import Attempt
 from sseproxy.ops.costs import Costs
-from sseproxy.ops.journal import Journal
-from sseproxy.ops.ledger.rows import Charge, bounded, counts
+from sseproxy.ops.counters import NOTHING, Counters
+from sseproxy.ops.ledger.rows import Charge, Row, bounded, counts
 from sseproxy.ops.ledger.totals import DAY, Meter, Meters, meters_of, on_meters
-from sseproxy.ops.tab import NOTHING
 
 # Seconds between tries for a budget that is only reserved. A request that has just ended, perhaps in another
 # worker, gives its reservation back within their sum.
 PAUSES = (0.02, 0.1, 0.3)
+MAX_WARNINGS = 1000  # clients choose model names
+
+log = logging.getLogger("sseproxy")
 
 
 class Use(NamedTuple):
@@ -38,30 +41,33 @@ class _Budget(NamedTuple):
 
 
 class Limits:
-    """`settle` brings the journal the requests that have just ended, so that they count."""
+    """`settle` brings the counters the requests that have just ended, so that they count."""
 
-    def __init__(self, journal: Journal, costs: Costs, settle: Callable[[], None]) -> None:
-        self._journal, self._costs, self._settle = journal, costs, settle
+    def __init__(self, counters: Counters, costs: Costs, settle: Callable[[], None]) -> None:
+        self._counters, self._costs, self._settle = counters, costs, settle
+        self._in_dollars: set[str] = set()  # the keys that have such a budget
+        self._warned_of: set[str] = set()
 
     def admit(self, key: str, limits: ClientKey) -> None:
         """The rate is tested last, so that a request which a spent budget refuses does not count."""
         if budgets := _budgets(key, limits, time.time()):
             self._settle()
+            if _in_dollars(limits):
+                self._in_dollars.add(key)
             self._refuse_if_spent(key, budgets, fresh=False)
-        if (rate := limits.requests_per_minute) and (wait := self._journal.admit(key, rate)):
+        if (rate := limits.requests_per_minute) and (wait := self._counters.admit(key, rate)):
             raise _refusal(key, f"requests_per_minute = {rate}", "rate_limit_exceeded", wait)
 
     def reserve(self, request_id: str, key: str, limits: ClientKey, expected: Attempt) -> None:
         """Lets a request in while what is spent and reserved is under each budget."""
         now = time.time()
-        in_dollars = limits.usd_per_day is not None or limits.usd_per_month is not None
-        usd = self._costs.of(expected, now, wait=True) if in_dollars else None
+        usd = self._costs.of(expected, now, wait=True) if _in_dollars(limits) else None
         charge = Charge(sum(counts(bounded(expected.tokens))[:2]), usd or 0.0)
         budgets = _budgets(key, limits, now)
         ceilings = {each.meter: each.limit for each in budgets}
         amounts = {meter: amount for meter, amount in on_meters(key, now, charge) if meter in ceilings}
         for pause in (*PAUSES, 0):
-            if self._journal.reserve(request_id, ceilings, amounts):
+            if self._counters.reserve(request_id, ceilings, amounts):
                 return
             self._refuse_if_spent(key, budgets, fresh=True)
             time.sleep(pause)
@@ -74,19 +80,30 @@ class Limits:
         self._settle()
         now = time.time()
         meters = {key: meters_of(key, now) for key in keys}
-        spent = self._journal.spent([meter for each in meters.values() for meter in each], fresh=True)
+        spent = self._counters.spent([meter for each in meters.values() for meter in each], fresh=True)
         return {
             key: Use(round(spent[month], 9), round(spent[day], 9), round(spent[tokens]))
             for key, (month, day, tokens) in meters.items()
         }
 
+    def warn_of_unpriced(self, row: Row) -> None:
+        for attempt in row.attempts if row.usd is None and row.key in self._in_dollars else ():
+            is_new = attempt.target not in self._warned_of and len(self._warned_of) < MAX_WARNINGS
+            if is_new and attempt.tokens and attempt.usd is None:
+                self._warned_of.add(attempt.target)
+                log.warning("%r has no price, so no budget in dollars counts it; add it to [prices]", attempt.target)
+
     def _refuse_if_spent(self, key: str, budgets: list[_Budget], *, fresh: bool) -> None:
-        spent = self._journal.spent([each.meter for each in budgets], fresh=fresh)
+        spent = self._counters.spent([each.meter for each in budgets], fresh=fresh)
         for budget in budgets:
             if spent[budget.meter] >= budget.limit - NOTHING:
                 now = time.time()
                 wait = _next_month(now) - now if budget.name == "usd_per_month" else DAY - now % DAY
                 raise _refusal(key, str(budget), "insufficient_quota", wait)
+
+
+def _in_dollars(limits: ClientKey) -> bool:
+    return limits.usd_per_day is not None or limits.usd_per_month is not None
 
 
 def _budgets(key: str, limits: ClientKey, now: float) -> list[_Budget]:

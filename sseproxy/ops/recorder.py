@@ -9,6 +9,7 @@ from pathlib import Path
 from sseproxy.config import Config
 from sseproxy.core.record import Record
 from sseproxy.ops.costs import Costs
+from sseproxy.ops.health.board import Board
 from sseproxy.ops.journal import Journal
 from sseproxy.ops.ledger.interface import Location
 from sseproxy.ops.limits import Limits
@@ -17,7 +18,7 @@ from sseproxy.ops.prices import NotLookedUp
 from sseproxy.routing.cooldowns import Cooldowns
 
 INTERVAL = 0.25  # seconds between writes: what `kill -9` can lose, and how late other workers learn of spend
-CATCHING_UP = 0.02  # the same while the index is far behind, as after an upgrade
+CATCHING_UP = 0.02  # the same while many rows wait to be indexed or removed
 
 log = logging.getLogger("sseproxy")
 
@@ -26,9 +27,10 @@ class Recorder:
     def __init__(self, config: Config, location: Location, cooldowns: Cooldowns, folder: Path | None) -> None:
         self.journal = Journal(location)
         self.metrics = Metrics(folder, self.journal.health)
+        self.health = Board(self.journal)
         self._costs = Costs(config)
         self._retention_days = config.server.retention_days
-        self.limits = Limits(self.journal, self._costs, self.settle)
+        self.limits = Limits(self.journal.counters, self._costs, self.settle)
         self._cooldowns = cooldowns
         self._cooled: deque[tuple[str, float]] = deque(maxlen=10_000)
         self._adopted: dict[str, float] = {}
@@ -48,6 +50,7 @@ class Recorder:
 
     def add(self, record: Record, wait_for_price: bool) -> Record:
         try:
+            self.health.add(record)
             record = self._costs.priced(record, wait=wait_for_price)
         except NotLookedUp:
             pass  # the thread prices it
@@ -65,11 +68,12 @@ class Recorder:
                 record = self._queue.popleft()
                 try:
                     rows.append(self._costs.row(record))
+                    self.limits.warn_of_unpriced(rows[-1])
                 except NotLookedUp:
                     self._queue.append(record)
                 except Exception:
                     log.exception("Request %s could not be recorded", record.id)
-                    self.journal.release(record.id)
+                    self.journal.counters.cancel(record.id)
             if rows:
                 self.journal.add(rows)
                 self.metrics.count(rows)
@@ -78,6 +82,7 @@ class Recorder:
         with self._flushing:
             self.settle()
             self.journal.write()
+            self.health.share()
             if self._costs.look_up():
                 self.settle()
                 self.journal.write()
@@ -95,7 +100,7 @@ class Recorder:
                 self.flush()
                 self._share_cooldowns()
                 behind = self.journal.index()
-                self.journal.prune(self._retention_days)
+                behind |= self.journal.prune(self._retention_days)
                 self.metrics.publish()
             except Exception:
                 log.exception("Recording failed")
@@ -117,5 +122,6 @@ class Recorder:
         while self._queue:
             self._costs.look_up()
             self.settle()
+        self.health.share()
         self.journal.close()
         self.metrics.publish()

@@ -142,3 +142,12 @@ def test_a_cluster_is_refused_at_the_start(operations, tmp_path):
                 operations(RedisAddress(f"redis://127.0.0.1:{server.port}/{database}", None)).check()
     finally:
         server.stop()
+
+
+def test_a_fault_in_pricing_leaves_a_row_of_unknown_cost(operations, file, monkeypatch, caplog):
+    monkeypatch.setattr("sseproxy.ops.prices.Prices.cost_of", lambda *_: 1 / 0)
+    ops = operations(file)
+    ops.record(record())
+    ops.close()
+    assert [(each.input_tokens, each.usd) for each in stored(file)] == [(100, None)]
+    assert "could not be priced" in caplog.text
