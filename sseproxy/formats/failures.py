@@ -1,66 +1,112 @@
 """Reads a provider's error, whichever vendor's shape it has."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from sseproxy.core.errors import ApiError, CallerError, Overflow, ProviderError
-from sseproxy.core.jsontext import Json, as_text, dumps, loads
+from sseproxy.core.jsontext import Json, as_text, dumps, loads, without
+from sseproxy.formats.diagnosis import is_about_the_target, is_overflow, is_policy_refusal
 from sseproxy.formats.interfaces import Wire
 
 MAX_MESSAGE = 4000
+MAX_NESTING = 4
 
+_MESSAGE_FIELDS = ("message", "Message", "error", "detail", "msg")
+_MARKUP = re.compile(r"<(script|style)\b.*?(</\1>|$)|<[^<>]*>", re.DOTALL | re.IGNORECASE)
 _PROVIDERS_OWN = (401, 402, 403, 404, 408, 429)  # any other 4xx is the caller's
 _STATUS_BY_NAME = {
     name: status
     for status, names in {
         400: "invalid_request_error invalid_request bad_request badrequesterror invalid_prompt invalid_image "
-        "invalid_argument failed_precondition out_of_range content_filter content_policy_violation",
+        "invalid_argument failed_precondition out_of_range invalid_image_format invalid_base64_image "
+        "invalid_image_url invalid_image_mode image_too_large image_too_small image_parse_error image_file_too_large "
+        "unsupported_image_media_type empty_image_file failed_to_download_image image_file_not_found invalid_value",
         401: "authentication_error invalid_api_key unauthenticated",
         402: "billing_error",
-        403: "permission_error permission_denied",
+        403: "permission_error permission_denied data_residency_mismatch",
         404: "not_found_error model_not_found not_found",
         413: "request_too_large",
         429: "rate_limit_error rate_limit_exceeded insufficient_quota too_many_requests resource_exhausted",
         500: "api_error server_error internal_error internal",
         503: "unavailable service_unavailable server_is_overloaded",
-        504: "timeout_error deadline_exceeded",
+        504: "timeout_error deadline_exceeded vector_store_timeout",
         529: "overloaded_error",
     }.items()
     for name in names.split()
 }
-_OVERFLOW = re.compile(
-    r"context[ _]length[ _]exceeded|maximum context length|exceeds? the (available )?context (window|size)"
-    r"|prompt is too long|input is too long|exceed context limit|maximum prompt length"
-    r"|exceeds the maximum number of tokens|reduce the length of the messages",
-    re.IGNORECASE,
-)
 
 
 def read_failure(wire: Wire, text: bytes, status: int | None = None) -> ApiError:
     """`status` is the HTTP status, or None for an error inside a 200."""
     data = _parse(text)
-    inner = (data.get("response") or data) if isinstance(data.get("response"), dict) else data
-    choices = inner.get("choices")
-    if not inner.get("error") and isinstance(choices, list) and choices and isinstance(choices[0], dict):
-        inner = choices[0]
-    detail = inner["error"] if isinstance(inner.get("error"), dict) else inner
-    message = _message(detail) or _excerpt(text) or f"The provider answered {status} with no message."
-    code = next((v for name in ("code", "type") if isinstance(v := detail.get(name), str) and v != "error"), None)
-    overflow = status in (None, 400, 413, 422) and bool(_OVERFLOW.search(f"{code} {message[:MAX_MESSAGE]}"))
-    param = detail.get("param")
-    meant = status or (400 if overflow else _named_status(detail))
-    kind = ProviderError if meant >= 500 or meant in _PROVIDERS_OWN else CallerError
-    error = (Overflow if overflow else kind)(
+    details = list(_details(data))
+    outer = details[0]
+    messages = list(dict.fromkeys(filter(None, map(_message, details))))
+    message = ": ".join(messages) or _excerpt(text) or f"The provider answered {status or 200} with no message."
+    codes = [code for detail in details for code in _codes(detail)]
+    kind, meant = _blame(status or _named_status(details), " ".join(codes), message)
+    param = outer.get("param")
+    error = kind(
         meant,
         message,
-        code=code,
+        code=next((v for name in ("code", "type") if isinstance(v := outer.get(name), str) and v != "error"), None),
         param=param if isinstance(param, str) else None,
-        retry_after=_retry_delay(detail),
+        retry_after=_retry_delay(outer),
     )
+    error.body = as_text(data) if data else message
     if wire.is_error_body(data, error.status):
         error.family, error.raw = wire.family, text if status and text.lstrip()[:1] == b"{" else dumps(data)
     return error
+
+
+def _blame(status: int, code: str, message: str) -> tuple[type[ApiError], int]:
+    """Whose fault it is, and the status for the client."""
+    if status not in _PROVIDERS_OWN and is_overflow(code, message):
+        return Overflow, 400
+    if (status == 403 or status >= 500) and is_policy_refusal(code, message):
+        return CallerError, status if status == 403 else 400
+    if status == 424 and "mcp" not in message.lower():  # Bedrock's model failed; at OpenAI, the caller's MCP server did
+        return ProviderError, 502
+    if status >= 500 or status in _PROVIDERS_OWN or is_about_the_target(code, message):
+        return ProviderError, status
+    return CallerError, status
+
+
+def _details(data: Json) -> Iterator[Json]:
+    """The error's own object, and then those of the servers behind it."""
+    for _ in range(MAX_NESTING):
+        if isinstance(data.get("response"), dict):
+            data = data["response"] or data
+        choices = data.get("choices")
+        if not data.get("error") and isinstance(choices, list) and choices and isinstance(choices[0], dict):
+            data = choices[0]
+        detail = data["error"] if isinstance(data.get("error"), dict) else data
+        metadata = detail.get("metadata")
+        nested = metadata.get("raw") if isinstance(metadata, dict) else None
+        nested = nested or detail.get("originalMessage") or detail.get("innererror")
+        if not nested and _message(wrapped := _within(_message(detail))):
+            detail, nested = without(detail, *_MESSAGE_FIELDS), wrapped
+        yield detail
+        if not nested:
+            return
+        data = nested if isinstance(nested, dict) else _within(str(nested)) or {"message": str(nested)}
+
+
+def _within(message: str) -> Json:
+    """The error that a proxy has put, as JSON text, in place of a message."""
+    if not message.lstrip().startswith(("{", "[")):
+        return {}
+    found = _parse(message.encode(errors="replace"))
+    return found if any(found.get(name) for name in _MESSAGE_FIELDS) else {}
+
+
+def _codes(detail: Json) -> list[str]:
+    """Google has its exact reason among the `details`."""
+    more = detail["details"] if isinstance(detail.get("details"), list) else ()
+    codes = [detail.get("code"), detail.get("type"), *(each.get("reason") for each in more if isinstance(each, dict))]
+    return [code for code in codes if isinstance(code, str)]
 
 
 def _parse(text: bytes) -> Json:
@@ -75,18 +121,20 @@ def _parse(text: bytes) -> Json:
 
 
 def _message(detail: Json) -> str:
-    found = next((detail[name] for name in ("message", "error", "detail") if detail.get(name)), "")
+    found = next((detail[name] for name in _MESSAGE_FIELDS if detail.get(name)), "")
     return found if isinstance(found, str) else as_text(found)
 
 
 def _excerpt(text: bytes) -> str:
     """The words of a body that has no message field, such as a proxy's HTML page."""
-    words = re.sub(r"<[^<>]*>", " ", text[: MAX_MESSAGE * 4].decode(errors="replace")).split()
-    return f"The provider failed: {' '.join(words)}" if words else ""
+    words = " ".join(_MARKUP.sub(" ", text[: MAX_MESSAGE * 4].decode(errors="replace")).split())
+    if "\0" in words:
+        return "The provider failed, with a body that is not text."
+    return f"The provider failed: {words}" if words else ""
 
 
-def _named_status(detail: Json) -> int:
-    names = [str(detail.get(name)).lower() for name in ("code", "status_code", "status", "type")]
+def _named_status(details: list[Json]) -> int:
+    names = [str(detail.get(name)).lower() for detail in details for name in ("code", "status_code", "status", "type")]
     numbers = [int(name) for name in names if re.fullmatch(r"[45][0-9][0-9]", name)]
     return next(iter(numbers + [_STATUS_BY_NAME[name] for name in names if name in _STATUS_BY_NAME]), 502)
 
