@@ -1,22 +1,30 @@
 """Puts a provider's fragments in the order that clients need."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 from msgspec import Struct
 
-from sseproxy.core.errors import bad_answer
+from sseproxy.core.errors import ApiError, bad_answer
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Event, Finish, Start
-from sseproxy.core.jsontext import Json, as_object
-from sseproxy.core.model import Call, Native, Part, Refusal, Text
+from sseproxy.core.jsontext import Json
+from sseproxy.core.model import Call, Citation, Native, Part, Refusal, Search, Source, Text, Thinking
+from sseproxy.formats.arguments import ObjectWatch
+from sseproxy.formats.reasons import Reasons, meaning, translated
 
 MAX_NOTES = 100
+MAX_SOURCES = 1000  # and citations
+
+# What a frame of an unexpected shape raises in the code that reads it. From code that writes, these are our own bugs.
+MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 
 
 class _Block(Struct):
     part: Part
     key: Hashable
     pieces: list[str] = []
+    watch: ObjectWatch | None = None
     started: bool = False
     closed: bool = False  # the provider said that it is over
     ended: bool = False  # the client was told so
@@ -32,7 +40,12 @@ class Sequencer:
         self.calls = 0
         self._call_prefix, self._object_arguments = call_prefix, object_arguments
         self.dropped: list[str] = []
+        self.repairs: list[str] = []
+        self.broken_call: str | None = None  # what is wrong with a call in a reply that claims to be whole
         self.started = False
+        self._cited: list[tuple[Source, int, int | None, str]] = []  # for the text that ends next
+        self._citations = 0
+        self._sources: dict[str, Source | None] = {}  # by address; None once a `Search` has shown it
         self._line: deque[_Block] = deque()
         self._by_key: dict[Hashable, _Block] = {}
 
@@ -40,10 +53,10 @@ class Sequencer:
         events, self._events = self._events, []
         return events
 
-    def start(self, id: str | None = None, model: str | None = None) -> None:
+    def start(self, id: Any = None, model: Any = None) -> None:
         if not self.started:
             self.started = True
-            self._events.append(Start(id=id, model=model))
+            self._events.append(Start(id=id if type(id) is str else None, model=model if type(model) is str else None))
 
     def get(self, key: Hashable) -> Part | None:
         block = self._by_key.get(key)
@@ -52,11 +65,12 @@ class Sequencer:
     def open(self, key: Hashable, part: Part) -> None:
         """Begin a block. Whatever `text` it has is its first piece."""
         self.start()
+        _check_text(part.text)
         part.extra = part.extra if self.same_format else None
         self.finish.refused |= isinstance(part, Refusal)
         if isinstance(part, Call):
             self.calls += 1
-            part.id = part.id or f"{self._call_prefix}{self.calls}"
+            part.id = str(part.id) if part.id else f"{self._call_prefix}{self.calls}"
         self._by_key[key] = block = _Block(part, key, [part.text] if part.text else [])
         self._line.append(block)
         self._advance()
@@ -65,8 +79,7 @@ class Sequencer:
         block = self._by_key.get(key)
         if not block:
             raise bad_answer("sent a delta for a block that it had not begun")
-        if not isinstance(text, str):
-            raise TypeError("a delta is text")
+        _check_text(text)
         if block.ended:
             self._continue(block.part, key, text)
         elif text:
@@ -87,11 +100,6 @@ class Sequencer:
         """The block that `write` would add to."""
         return self._line[-1].part if self._line and self._line[-1].key is kind else None
 
-    def is_whole(self, key: Hashable) -> bool:
-        """Whether a call's arguments are a complete object by now."""
-        block = self._by_key.get(key)
-        return bool(block and (block.ended or as_object("".join(block.pieces)) is not None))
-
     def close(self, key: Hashable) -> None:
         if block := self._by_key.get(key):
             block.closed = True
@@ -109,17 +117,47 @@ class Sequencer:
 
     def drop(self, what: str, *, visibly: bool = False) -> None:
         """Note something that the client's format cannot carry. Generated media is also noted in the text."""
-        if not isinstance(what, str):
-            raise TypeError("a kind is text")
+        _check_text(what)
         if what not in self.dropped and len(self.dropped) < MAX_NOTES:
             self.dropped.append(what)
             if visibly:
                 self.write(Text, f"[The model's {what} cannot be shown in this API format.]")
 
+    def search(self, query: Any, sources: Iterable[Source | None]) -> None:
+        """A web search that the provider ran, and what it found."""
+        found = {source.url: source for source in sources if source}
+        self._sources |= dict.fromkeys(found)
+        self.whole(Search(query=query if isinstance(query, str) else "", sources=tuple(found.values())))
+
+    def found(self, source: Source | None) -> None:
+        """A source that comes with no search. Those that no search shows follow the text, as one of their own."""
+        if source and len(self._sources) < MAX_SOURCES:
+            self._sources.setdefault(source.url, source)
+
+    def cite(self, source: Source | None, start: Any = 0, end: Any = None, quote: str = "") -> None:
+        """The text that ends next rests on `source`: all of it, some of its characters, or the words in `quote`."""
+        self.found(source)
+        if source and self._citations < MAX_SOURCES:
+            _check_text(quote)
+            self._citations += 1
+            start = start if type(start) is int and start > 0 else 0
+            self._cited.append((source, start, max(start, end) if type(end) is int else None, quote))
+
+    def stop_for(self, reasons: Reasons, given: str, detail: Any = None) -> None:
+        """The provider's stop reason. A client of the same format gets it as it is, so it is never an error."""
+        found = meaning(reasons, given) if self.same_format else translated(reasons, given, detail)
+        if found == "length" or found == "filtered":  # and a later "stop" does not undo these
+            self.finish.reason = found
+
+    def note_broken(self, call_name: Any, problem: str = "with arguments that are not a JSON object") -> ApiError:
+        error = bad_answer(f"called {call_name or 'a tool'} {problem}")
+        self.broken_call = self.broken_call or error.message
+        return error
+
     def end(self) -> Finish:
         """The reply is complete: close what is open."""
         self.start()
-        cut = self.finish.reason == "length"
+        cut, may_be_empty = self.finish.reason in ("length", "filtered"), self.finish.reason != "length"
         while self._line:
             block = self._line[0]
             if isinstance(call := block.part, Call):
@@ -127,11 +165,15 @@ class Sequencer:
                     self._line.popleft()
                     continue
                 if not call.name:
-                    raise bad_answer("sent a tool call without a name")
-                if not self._settle(block, call, not cut) and self._object_arguments and not cut:
-                    raise bad_answer(f"called {call.name} with arguments that are not a JSON object")
+                    raise self.note_broken(None, "without a name")
+                if not (self._settle(block, call, may_be_empty) or cut or call.custom):
+                    error = self.note_broken(call.name)
+                    if self._object_arguments:
+                        raise error
             self._begin(block)
             self._end(block)
+        if any(self._sources.values()):
+            self.search("", list(self._sources.values()))
         if self.finish.reason in ("stop", "tools"):
             self.finish.reason = "tools" if self.calls else "stop"
         return self.finish
@@ -140,7 +182,7 @@ class Sequencer:
         if not isinstance(part, Call):
             self.open(key, type(part)(text=text))
         elif text.strip():
-            raise bad_answer(f"added to the arguments of {part.name} after they were whole")
+            raise self.note_broken(part.name, "and added to its arguments after they were whole")
 
     def _advance(self) -> None:
         while self._line:
@@ -156,11 +198,10 @@ class Sequencer:
 
     def _settle(self, block: _Block, call: Call, may_be_empty: bool) -> bool:
         """Whether the arguments are a whole object. No arguments at all can also mean a reply that was cut."""
-        text = "".join(block.pieces)
-        if may_be_empty and not text.strip():
+        if may_be_empty and not call.custom and not any(map(str.strip, block.pieces)):
             self._add(block, "{}")
-            text = "{}"
-        call.input = as_object(text) if text.rstrip().endswith("}") else None
+        block.watch = block.watch or ObjectWatch(block.pieces)
+        call.input = block.watch.value()
         return call.input is not None
 
     def _add(self, block: _Block, text: str) -> None:
@@ -171,11 +212,35 @@ class Sequencer:
     def _begin(self, block: _Block) -> None:
         if not block.started:
             block.started = True
+            if isinstance(block.part, Call):
+                _check_text(block.part.name)
             self._events.append(BlockStart(block.part))
             if block.pieces:
                 self._events.append(Delta("".join(block.pieces)))
 
     def _end(self, block: _Block) -> None:
         block.part.text, block.pieces, block.ended = "".join(block.pieces), [], True
+        block.watch = None
+        if isinstance(block.part, Thinking):
+            _check_text(block.part.signature or "")
+            _check_text(block.part.id or "")
+        elif isinstance(block.part, Text) and self._cited:
+            block.part.citations = self._take_citations(block.part.text)
         self._line.popleft()
         self._events.append(BlockEnd(block.part))
+
+    def _take_citations(self, text: str) -> tuple[Citation, ...]:
+        citations = []
+        for source, start, end, quote in self._cited:
+            if not quote:
+                citations.append(Citation(source, start, len(text) if end is None else end))
+            elif (start := text.find(quote)) >= 0:
+                citations.append(Citation(source, start, start + len(quote)))
+        self._cited.clear()
+        return tuple(citations)
+
+
+def _check_text(value: Any) -> None:
+    """Writers trust what they are given, so a provider's value of another type must fail here."""
+    if not isinstance(value, str):
+        raise TypeError("not text")

@@ -10,13 +10,12 @@ from sseproxy.core.jsontext import Json, dumps
 from sseproxy.core.model import Part, Thinking
 from sseproxy.formats.failures import read_failure
 from sseproxy.formats.interfaces import Classifier, Writer
+from sseproxy.formats.sequencer import MISSHAPEN as MISSHAPEN
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.framing import sse
 from sseproxy.framing.frame import Frame, Shape
+from sseproxy.gate.audit import CallAudit
 from sseproxy.gate.plan import ReplyPlan
-
-# What a frame of an unexpected shape raises in the code that reads it. From code that writes, these are our own bugs.
-MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 
 
 def unreadable(plan: ReplyPlan, frame: Frame | None) -> ApiError:
@@ -39,23 +38,43 @@ class Converter(ABC):
         """The success ending, given the frame that brought it about, if any."""
 
 
-class StreamForwarder(Converter):
+class Forwarder(Converter):
+    """The provider's own bytes."""
+
+    _audit: CallAudit | None = None
+
+    def _read_calls(self, frame: Frame | None, data: Json | None) -> None:
+        if frame and data and self.classifier.calling:
+            self._audit = self._audit or CallAudit(self.plan)
+            self._audit.read(frame, data)
+
+    def _judge_calls(self, frame: Frame | None, data: Json | None) -> None:
+        self._read_calls(frame, data)
+        if self._audit:
+            self.classifier.breakdown = self.classifier.breakdown or self._audit.fault()
+
+
+class StreamForwarder(Forwarder):
     """A stream for a stream of the same family."""
 
     def convert(self, frame: Frame, data: Json | None) -> bytes:
+        if self.classifier.calling:
+            self._read_calls(frame, data)
         return self.writer.forward(frame, data)
 
     def end(self, frame: Frame | None, data: Json | None) -> bytes:
+        self._judge_calls(frame, data)
         finish = self.classifier.missing_finish()
         return (sse.write(finish) if finish else b"") + self.writer.terminator(frame)
 
 
-class BodyForwarder(Converter):
+class BodyForwarder(Forwarder):
     """A JSON body for a JSON client of the same family."""
 
     def end(self, frame: Frame | None, data: Json | None) -> bytes:
         if not (frame and data and frame.shape is Shape.BODY):
             raise bad_answer("did not answer with a JSON body")
+        self._judge_calls(frame, data)
         return self.writer.forward_body(frame, data)
 
 
@@ -96,6 +115,8 @@ class Rebuilder(Converter):
             finish = Finish() if self.stopped else self._decoder.end()
         except MISSHAPEN:
             raise unreadable(self.plan, frame) from None
+        self.classifier.breakdown = self.classifier.breakdown or self._sequencer.broken_call
+        self.classifier.repairs += self._sequencer.repairs
         events, finish = self._edited(flush=True), replace(finish, tokens=self.classifier.tokens)
         for editor in self._editors:
             finish = editor.finish(finish)

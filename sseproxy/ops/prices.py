@@ -1,4 +1,4 @@
-"""What a request cost: from `[prices]`, else from the vendor's list price, else unknown."""
+"""What an attempt cost: what the provider says, else by `[prices]`, else by the vendor's list price, else unknown."""
 
 import logging
 import subprocess
@@ -11,17 +11,21 @@ import msgspec
 
 from sseproxy.config import Config
 from sseproxy.config.schema import Price
+from sseproxy.core.billing import Billing
 from sseproxy.core.patterns import matches
 from sseproxy.core.record import Attempt, Tokens
-from sseproxy.ops.ledger.rows import Row
 
 DAY = 86_400
 MAX_CACHED = 10_000  # clients choose model names
 RETRY_SECONDS = 60.0
 
-# The second of the UTC day from which a price applies, and the input tokens above which it does.
-Rate = tuple[int, int, Price]
-Question = tuple[str, str, float]  # provider, model, days since 1970
+Rate = dict[str, float]  # US dollars per million of each unit, on top of the rate of what it is a part of
+Rates = list[tuple[int, int, Rate]]  # each from a second of the UTC day on, and above a number of input tokens
+Terms = tuple[tuple[str, str], ...]
+Question = tuple[str, str, Terms, float]  # vendor, model, terms, days since 1970
+
+_NOTHING_MORE = Billing()
+_NOT_SEEN: Rate = {}
 
 log = logging.getLogger("sseproxy")
 
@@ -33,87 +37,99 @@ class NotLookedUp(Exception):
 class Prices:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._rates: dict[Question, list[Rate]] = {}  # empty if the price is unknown
-        self._wanted: dict[Question, str] = {}  # with the vendor
+        self._listed: dict[Question, Rates] = {}  # empty if the price is unknown
+        self._configured: dict[tuple[str, str], Rate | None] = {}  # by provider and model
+        self._wanted: set[Question] = set()
         self._retry_at = 0.0
-
-    def cost(self, row: Row) -> float | None:
-        """US dollars, or None if unknown."""
-        if row.provider is None or row.operation == "count":
-            return 0.0
-        if row.input_tokens is None:
-            refused = row.ending == "failed" and row.first_output_seconds is None
-            return 0.0 if refused else None
-        prompt, output, cached, written, _ = row.tokens
-        tokens = Tokens(input=prompt, output=output, cached=cached, cache_write=written)
-        last = Attempt(provider=row.provider, model=row.provider_model or "", tokens=tokens)
-        return self.cost_of(last, row.started_at)
 
     def cost_of(self, attempt: Attempt, at: float) -> float | None:
         """US dollars for an attempt that began at this Unix time, or None if unknown."""
-        if attempt.billing and attempt.billing.usd is not None:
-            return attempt.billing.usd
-        if (tokens := attempt.tokens) is None:
+        billing = attempt.billing or _NOTHING_MORE
+        if billing.usd is not None:
+            return billing.usd
+        if attempt.tokens is None and not billing.units:
             return 0.0 if attempt.ending == "failed" and attempt.estimate is None else None
-        day, second = divmod(at, DAY)
-        question = (attempt.provider, attempt.model.removeprefix("models/"), day)
-        for start, above, price in reversed(self._rates_for(question)):
-            if second >= start and tokens.input > above:
-                return _dollars(tokens, price)
-        return None
+        terms = tuple(sorted(billing.terms.items()))
+        counts = _counts(attempt.tokens) | billing.units
+        total = self._cost(attempt.provider, attempt.model, billing.model, terms, at, counts)
+        for call in billing.side_calls:
+            more = self._cost(attempt.provider, call.model or attempt.model, None, terms, at, call.units)
+            total = None if total is None or more is None else total + more
+        return total
 
     def look_up(self) -> bool:
-        """Fetch the list prices that `cost` lacked, if any. This takes about half a second."""
-        wanted, self._wanted = self._wanted, {}
+        """Fetch the list prices that `cost_of` lacked, if any. This takes about half a second."""
+        wanted = list(self._wanted)  # other threads may add to it meanwhile
         if not wanted:
             return False
         try:
-            answers = _list_prices([(vendor, model, day) for (_, model, day), vendor in wanted.items()])
+            answers = _list_prices(wanted)
         except (OSError, subprocess.SubprocessError, msgspec.DecodeError) as error:
             log.error("List prices could not be read, so costs are unknown for a minute: %s", error)
             self._retry_at = time.monotonic() + RETRY_SECONDS
         else:
-            for question, rates in zip(wanted, answers, strict=True):
-                self._remember(question, rates)
+            if len(self._listed) >= MAX_CACHED:
+                self._listed.clear()
+            self._listed.update(zip(wanted, answers, strict=True))
+        self._wanted.difference_update(wanted)
         return True
 
-    def _rates_for(self, question: Question) -> list[Rate]:
-        if (known := self._rates.get(question)) is not None:
-            return known
-        provider, model, _ = question
-        prices, targets = self._config.prices, (f"{provider}/{model}", f"{provider}/models/{model}")
+    def _cost(
+        self, provider: str, model: str, answered_by: str | None, terms: Terms, at: float, counts: dict[str, float]
+    ) -> float | None:
+        rate = self._configured_rate(provider, model)
+        if rate is None and provider in self._config.providers and (vendor := self._config.providers[provider].pricing):
+            day, second = divmod(at, DAY)
+            names = dict.fromkeys(name.removeprefix("models/") for name in (answered_by, model) if name)
+            rates = self._listed_rates([(vendor, name, terms, day) for name in names])
+            prompt = counts.get("input_tokens", 0)
+            rate = next((rate for start, above, rate in reversed(rates) if second >= start and prompt > above), None)
+        if not rate or not rate.keys() & counts.keys():
+            return None
+        dollars = rate.get("requests", 0) + sum(count * rate.get(unit, 0) for unit, count in counts.items())
+        return max(dollars, 0) / 1e6
+
+    def _configured_rate(self, provider: str, model: str) -> Rate | None:
+        if (rate := self._configured.get((provider, model), _NOT_SEEN)) is not _NOT_SEEN:
+            return rate
+        bare, prices = model.removeprefix("models/"), self._config.prices
+        targets = (f"{provider}/{model}", f"{provider}/{bare}", f"{provider}/models/{bare}")
         patterns = (name for target in targets for name in prices if matches(target, [name]))
-        price = next((prices[name] for name in chain(targets, patterns) if name in prices), None)
-        vendor = self._config.providers[provider].pricing if provider in self._config.providers else None
-        if price or not vendor:
-            return self._remember(question, [(0, -1, price)] if price else [])
-        if time.monotonic() < self._retry_at:
-            return []
-        self._wanted[question] = vendor
-        raise NotLookedUp
+        rate = next((_rate(prices[name]) for name in chain(targets, patterns) if name in prices), None)
+        if len(self._configured) >= MAX_CACHED:
+            self._configured.clear()
+        self._configured[provider, model] = rate
+        return rate
 
-    def _remember(self, question: Question, rates: list[Rate]) -> list[Rate]:
-        if len(self._rates) >= MAX_CACHED:
-            self._rates.clear()
-        self._rates[question] = rates
-        if not rates and any(key.usd_per_month is not None for key in self._config.keys.values()):
-            target = "/".join(question[:2])
-            log.warning("%r has no price, so it does not count toward usd_per_month; add it to [prices]", target)
-        return rates
+    def _listed_rates(self, questions: list[Question]) -> Rates:
+        """Those of the first model that has any."""
+        answers = [self._listed.get(question) for question in questions]
+        if None in answers and time.monotonic() >= self._retry_at:
+            self._wanted.update([question for question in questions if question not in self._listed])
+            raise NotLookedUp
+        return next(filter(None, answers), [])
 
 
-def _dollars(tokens: Tokens, price: Price) -> float:
-    prompt, output, cached, written = tokens.input, tokens.output, tokens.cached, tokens.cache_write
-    return (
-        max(prompt - cached - written, 0) * price.input
-        + cached * (price.input if price.cached is None else price.cached)
-        + written * (price.input if price.cache_write is None else price.cache_write)
-        + output * price.output
-    ) / 1e6
+def _counts(tokens: Tokens | None) -> dict[str, float]:
+    if tokens is None:
+        return {}
+    return {
+        "input_tokens": max(tokens.input, tokens.cached + tokens.cache_write),
+        "cache_read_tokens": tokens.cached,
+        "cache_write_tokens": tokens.cache_write,
+        "output_tokens": tokens.output,
+        "output_reasoning_tokens": min(tokens.reasoning, tokens.output),
+    }
 
 
-def _list_prices(questions: list[tuple[str, str, float]]) -> list[list[Rate]]:
-    """The price tables take 30 MB, so they are loaded in a process that ends at once."""
+def _rate(price: Price) -> Rate:
+    parts = {"cache_read_tokens": price.cached, "cache_write_tokens": price.cache_write}
+    wholes = {"input_tokens": price.input, "output_tokens": price.output}
+    return wholes | {unit: dollars - price.input for unit, dollars in parts.items() if dollars is not None}
+
+
+def _list_prices(questions: list[Question]) -> list[Rates]:
+    """The price tables take 16 MB, so they are loaded in a process that ends at once."""
     script = Path(__file__).with_name("list_prices.py")
     done = subprocess.run(
         [sys.executable, "-P", script],
@@ -125,4 +141,4 @@ def _list_prices(questions: list[tuple[str, str, float]]) -> list[list[Rate]]:
     if done.returncode:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise subprocess.SubprocessError(last_line or f"exit status {done.returncode}")
-    return msgspec.json.decode(done.stdout, type=list[list[Rate]])
+    return msgspec.json.decode(done.stdout, type=list[Rates])

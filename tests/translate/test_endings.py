@@ -138,8 +138,8 @@ def test_a_context_overflow_is_told_in_the_words_of_the_clients_vendor(client, p
 
 
 def test_only_the_text_of_a_hosted_tools_work_is_translated_and_the_rest_is_listed():
-    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
-    cited = {"type": "text", "text": "Cold.", "citations": [{"type": "web_search_result_location"}]}
+    search = {"type": "server_tool_use", "id": "s", "name": "code_execution", "input": {}}
+    cited = {"type": "text", "text": "Cold.", "citations": [{"type": "char_location"}]}
     trip = through("openai", "anthropic", reply=message(search, cited))
     assert_same(trip.result, answers.Answer(("Cold.",)), usage=False)
     assert trip.dropped == ["server_tool_use", "citations"]
@@ -152,10 +152,10 @@ def test_a_generated_image_leaves_a_visible_note():
 
 
 def test_a_chat_server_that_fills_in_both_delta_and_message_is_read_once():
-    reply = completion(content="Hello") | {"citations": ["https://source.invalid"]}
+    reply = completion(content="Hello")
     reply["choices"][0]["delta"] = {"role": "assistant", "content": ""}
     trip = through("anthropic", "openai", reply=reply)
-    assert (trip.result.text, trip.dropped) == ("Hello", ["citations"])
+    assert trip.result.text == "Hello"
     pieces = [({"content": "Hel"}, "Hel"), ({"content": "lo"}, "Hello"), ({}, "Hello")]
     events = [{"choices": [{"delta": delta, "message": {"content": so_far}}]} for delta, so_far in pieces]
     assert through("anthropic", "openai", reply=[*events, STOP], stream=True).result.text == "Hello"

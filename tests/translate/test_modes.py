@@ -120,6 +120,8 @@ def test_unfolding_and_folding_again_keeps_what_only_the_format_knows(format):
     folded = through(format, format, reply=unfolded).json
     for counts in ("cache_creation_input_tokens", "cache_read_input_tokens") if format == "anthropic" else ():
         assert folded["usage"].pop(counts) == 0  # every message_start that the gateway writes has them
+    if format == "anthropic":
+        folded["usage"] = {name: value for name, value in folded["usage"].items() if value is not None}
     assert {name: folded[name] for name in reply} == reply
 
 

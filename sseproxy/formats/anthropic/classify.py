@@ -1,60 +1,67 @@
-"""What each frame of an Anthropic reply means, and its usage."""
+"""What each frame of an Anthropic reply means."""
 
 from sseproxy.core.jsontext import Json
-from sseproxy.core.record import Tokens
-from sseproxy.formats.interfaces import Classifier, Signal, count
-
-_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+from sseproxy.formats.anthropic.usage import read_usage
+from sseproxy.formats.interfaces import Classifier, Signal
+from sseproxy.formats.reasons import ANTHROPIC, breakdown
 
 
 class AnthropicClassifier(Classifier):
     def __init__(self, choices: int) -> None:
         super().__init__(choices)
-        self._usage = dict.fromkeys(_COUNTS, 0)
-        self._said = Signal.OUTPUT
+        self._usage: Json = {}
+        self._model: str | None = None
+        self._finished = False
 
     def frame(self, data: Json) -> Signal:
         kind = data.get("type")
         if kind == "error" or data.get("error"):
             return Signal.ERROR
         if kind == "content_block_delta":
-            return self._said
-        if kind == "message_start":
-            self._count(data["message"].get("usage"))
-            self._note_blocks(data["message"].get("content") or [])
-            return Signal.OUTPUT if data["message"].get("content") else Signal.OPENING
+            return Signal.MORE if self._finished else Signal.OUTPUT
         if kind == "content_block_start":
-            self._note_blocks([data["content_block"]])
-        if kind == "ping" or (kind == "content_block_start" and _is_empty_text(data["content_block"])):
+            block = data["content_block"]
+            self._note_block(block)
+            if block.get("type") == "text" and not block.get("text"):
+                return Signal.OPENING
+            return Signal.MORE if self._finished else Signal.OUTPUT
+        if kind == "message_start":
+            message = data.get("message") or {}
+            self._note_message(message)
+            return Signal.OUTPUT if message.get("content") else Signal.OPENING
+        if kind == "ping":
             return Signal.OPENING
+        if kind == "message_stop":
+            return Signal.END
         if kind == "message_delta":
             self._count(data.get("usage"))
-            if (data.get("delta") or {}).get("stop_reason"):
-                self._said = Signal.FINISH
-        return Signal.END if kind == "message_stop" else self._said
+            if reason := (data.get("delta") or {}).get("stop_reason"):
+                self._finished, self.breakdown = True, breakdown(ANTHROPIC, reason)
+        return Signal.FINISH if self._finished else Signal.OUTPUT
 
     def body(self, data: Json) -> Signal:
-        self._count(data.get("usage"))
         if data.get("type") == "error" or data.get("error"):
+            self._count(data.get("usage"))
             return Signal.ERROR
         if not isinstance(data.get("content"), list):
             return Signal.END
-        self._note_blocks(data["content"])
+        self._note_message(data)
         return Signal.LAST
 
-    def _note_blocks(self, blocks: list[Json]) -> None:
-        if any(block.get("type") == "tool_use" for block in blocks):
+    def _note_message(self, message: Json) -> None:
+        self._model = message.get("model")
+        self._count(message.get("usage"))
+        for block in filter(None, message.get("content") or ()):
+            self._note_block(block)
+        if reason := message.get("stop_reason"):
+            self.breakdown = breakdown(ANTHROPIC, reason)
+
+    def _note_block(self, block: Json) -> None:
+        if block.get("type") == "tool_use":
             self.calling = True
 
     def _count(self, usage: Json | None) -> None:
         """Counts are cumulative, and a later frame may leave out or zero an earlier one."""
-        if usage:
-            self._usage |= {name: count(usage, name) for name in _COUNTS if count(usage, name)}
-            fresh, cached, written, output = self._usage.values()
-            reasoning = count(usage.get("output_tokens_details"), "thinking_tokens")
-            total = fresh + cached + written
-            self.tokens = Tokens(input=total, output=output, cached=cached, cache_write=written, reasoning=reasoning)
-
-
-def _is_empty_text(block: Json) -> bool:
-    return block.get("type") == "text" and not block.get("text")
+        if usage and isinstance(usage, dict):
+            self._usage |= {name: value for name, value in usage.items() if value}
+            self.tokens, self.billing = read_usage(self._usage, self._model)

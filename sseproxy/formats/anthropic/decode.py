@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from sseproxy.core.events import Finish, Reason
+from sseproxy.core.events import Finish
 from sseproxy.core.jsontext import Json, as_object, as_text, without
 from sseproxy.core.model import Call, Part, Text, Thinking
 from sseproxy.formats.interfaces import Decoder
+from sseproxy.formats.reasons import ANTHROPIC
 from sseproxy.formats.sequencer import Sequencer
+from sseproxy.formats.sources import source_of
 
-_REASONS: dict[str, Reason] = {"max_tokens": "length", "model_context_window_exceeded": "length", "refusal": "filtered"}
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
@@ -17,23 +18,24 @@ class AnthropicDecoder(Decoder):
         super().__init__(out)
         self._natives: dict[Any, tuple[Json, list[str]]] = {}  # server-side blocks, gathered until they stop
         self._message: Json = {"usage": {}}
+        self._queries: dict[Any, Any] = {}  # by the id of the search
 
     def frame(self, data: Json) -> None:
         kind = data.get("type")
         if kind == "content_block_delta":
-            self._delta(data["index"], data["delta"])
+            self._delta(data["index"], data.get("delta") or {})
         elif kind == "content_block_start":
             self._open(data["index"], data["content_block"])
         elif kind == "content_block_stop":
             self._close(data["index"])
         elif kind == "message_start":
-            self.body(data["message"])
+            self.body(data.get("message") or {})
         elif kind == "message_delta":
             self._note(without(data, "type", "delta") | (data.get("delta") or {}))
 
     def body(self, data: Json) -> None:
         self.out.start(data.get("id"), data.get("model"))
-        for index, block in enumerate(data.get("content") or ()):
+        for index, block in enumerate(filter(None, data.get("content") or ())):
             self._open(index, block)
             self._close(index)
         self._note(without(data, "content"))
@@ -41,7 +43,6 @@ class AnthropicDecoder(Decoder):
     def end(self) -> Finish:
         for index in list(self._natives):
             self._close(index)
-        self.out.finish.reason = _REASONS.get(self._message.get("stop_reason", ""), "stop")
         if self.out.same_format:
             self.out.finish.extra = self._message
         return super().end()
@@ -50,6 +51,8 @@ class AnthropicDecoder(Decoder):
         usage = self._message["usage"]
         usage |= {name: value for name, value in (fields.get("usage") or {}).items() if value or name not in usage}
         self._message |= {name: value for name, value in without(fields, "usage").items() if value is not None}
+        if reason := fields.get("stop_reason"):
+            self.out.stop_for(ANTHROPIC, reason)
 
     def _open(self, index: int, block: Json) -> None:
         kind = block["type"]
@@ -67,23 +70,33 @@ class AnthropicDecoder(Decoder):
         else:
             self._natives[index] = (block, [])
             return
-        if block.get("citations") and not self.out.same_format:
-            self.out.drop("citations")
         self.out.open(index, part)
+        if not self.out.same_format:
+            for citation in filter(None, block.get("citations") or ()):
+                self._cite(citation)
+
+    def _cite(self, citation: Json) -> None:
+        if source := source_of(citation.get("url"), citation.get("title")):
+            self.out.cite(source)
+        else:
+            self.out.drop("citations")
 
     def _delta(self, index: int, delta: Json) -> None:
-        kind = delta["type"]
+        if not (kind := delta.get("type")):
+            return
         if index in self._natives:
             block, pieces = self._natives[index]
             pieces.append(delta.get("partial_json") or "")
             block |= without(delta, "type", "partial_json")
         elif kind in _PIECES:
-            self.out.append(index, delta[_PIECES[kind]])
+            self.out.append(index, "" if (text := delta[_PIECES[kind]]) is None else text)
         elif kind == "signature_delta" and isinstance(part := self.out.get(index), Thinking):
-            part.signature = (part.signature or "") + delta["signature"]
-        elif kind == "citations_delta" and (text := self.out.get(index)) and text.extra is not None:
-            text.extra["citations"] = text.extra.get("citations") or []
-            text.extra["citations"].append(delta["citation"])
+            part.signature = (part.signature or "") + (delta["signature"] or "")
+        elif kind == "citations_delta" and (cited := self.out.get(index)) and cited.extra is not None:
+            cited.extra["citations"] = cited.extra.get("citations") or []
+            cited.extra["citations"].append(delta["citation"])
+        elif kind == "citations_delta":
+            self._cite(delta["citation"] or {})
         else:
             self.out.drop(kind.removesuffix("_delta"))
 
@@ -93,4 +106,17 @@ class AnthropicDecoder(Decoder):
         block, pieces = self._natives.pop(index)
         if given := as_object("".join(pieces)):
             block["input"] = given
-        return self.out.native(block["type"], block)
+        if self.out.same_format or not self._read_search(block):
+            self.out.native(block["type"], block)
+        return None
+
+    def _read_search(self, block: Json) -> bool:
+        """A search is two blocks: the query, and then what it found."""
+        if block["type"] == "server_tool_use" and block.get("name") == "web_search":
+            self._queries[block.get("id")] = (block.get("input") or {}).get("query")
+        elif block["type"] == "web_search_tool_result" and isinstance(results := block.get("content"), list):
+            sources = [source_of(each.get("url"), each.get("title")) for each in filter(None, results)]
+            self.out.search(self._queries.get(block.get("tool_use_id")), sources)
+        else:
+            return False
+        return True

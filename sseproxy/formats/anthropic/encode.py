@@ -2,8 +2,8 @@
 
 from sseproxy.core.errors import ApiError
 from sseproxy.core.events import BlockStart, Delta, Event, Finish, Reply, Start
-from sseproxy.core.jsontext import Json, dumps, without
-from sseproxy.core.model import Call, Native, Part, Thinking
+from sseproxy.core.jsontext import Json, as_text, dumps, without
+from sseproxy.core.model import Call, Native, Part, Search, Thinking
 from sseproxy.core.record import Tokens
 from sseproxy.core.signatures import seal
 from sseproxy.formats.interfaces import ClientRequest, Wire, Writer
@@ -11,6 +11,7 @@ from sseproxy.framing import sse
 from sseproxy.framing.frame import Frame
 
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tools": "tool_use", "filtered": "refusal"}
+_DIRECT = {"type": "direct"}  # the model made the call itself, not code that it ran
 
 
 class AnthropicWriter(Writer):
@@ -19,6 +20,7 @@ class AnthropicWriter(Writer):
         self._started = False
         self._index = -1
         self._lead = b""  # a delta event of the open block, up to its text
+        self._searches = 0
 
     def forward(self, frame: Frame, data: Json | None) -> bytes:
         if data and not self._started:
@@ -31,12 +33,14 @@ class AnthropicWriter(Writer):
         if isinstance(event, Start):
             self._started = True
             return _event("message_start", message=self._message(event) | {"usage": _usage(event.tokens)})
+        if isinstance(event.part, Search):
+            return b"" if isinstance(event, BlockStart) else self._search_events(event.part)
         if isinstance(event, BlockStart):
             return self._open(event.part)
         return self._close(event.part)
 
     def finish(self, finish: Finish) -> bytes:
-        outcome = without(_outcome(finish), "id", "type", "role", "model")
+        outcome = without(_outcome(finish, self._searches), "id", "type", "role", "model")
         beside = {name: outcome.pop(name) for name in ("usage", "context_management") if name in outcome}
         return _event("message_delta", delta=outcome, **beside) + self.terminator(None)
 
@@ -50,8 +54,13 @@ class AnthropicWriter(Writer):
         return _event("ping") if self._started else b": keep-alive\n"
 
     def body(self, reply: Reply) -> Json:
-        whole = [part for part in reply.parts if not isinstance(part, Call) or part.input is not None]
-        return self._message(reply.start) | {"content": list(map(_block, whole))} | _outcome(reply.finish)
+        blocks: list[Json] = []
+        for part in reply.parts:
+            if isinstance(part, Search):
+                blocks += self._search_blocks(part)
+            elif not isinstance(part, Call) or part.input is not None:
+                blocks.append(_block(part))
+        return self._message(reply.start) | {"content": blocks} | _outcome(reply.finish, self._searches)
 
     def _message(self, start: Start) -> Json:
         return {
@@ -62,13 +71,38 @@ class AnthropicWriter(Writer):
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
+            "stop_details": None,
+            "container": None,
         }
+
+    def _search_blocks(self, search: Search) -> list[Json]:
+        self._searches += 1
+        use_id, query = f"srvtoolu_{self.asked.id}_{self._searches}", {"query": search.query}
+        page = {"type": "web_search_result", "encrypted_content": "", "page_age": None}
+        results = [page | {"url": each.url, "title": each.title or each.url} for each in search.sources]
+        return [
+            {"type": "server_tool_use", "id": use_id, "name": "web_search", "input": query, "caller": _DIRECT},
+            {"type": "web_search_tool_result", "tool_use_id": use_id, "content": results, "caller": _DIRECT},
+        ]
+
+    def _search_events(self, search: Search) -> bytes:
+        events = []
+        for block in self._search_blocks(search):
+            self._index += 1
+            announced = block | {"input": {}} if "input" in block else block
+            events.append(_event("content_block_start", index=self._index, content_block=announced))
+            if "input" in block:
+                events.append(self._delta({"type": "input_json_delta", "partial_json": as_text(block["input"])}))
+            events.append(_event("content_block_stop", index=self._index))
+        return b"".join(events)
 
     def _open(self, part: Part) -> bytes:
         self._index += 1
         block = _block(part)
         if isinstance(part, Call):
             block["input"], delta = {}, {"type": "input_json_delta", "partial_json": ""}
+        elif isinstance(part, Native):
+            return _event("content_block_start", index=self._index, content_block=block)
         elif block["type"] == "thinking":
             block, delta = (block | {"thinking": "", "signature": ""}, {"type": "thinking_delta", "thinking": ""})
         else:
@@ -91,31 +125,33 @@ def _event(kind: str, **fields: object) -> bytes:
 
 
 def _block(part: Part) -> Json:
-    extra = part.extra or {}
     if isinstance(part, Native):
-        return extra
+        return part.extra or {}
     if isinstance(part, Call):
+        extra = {"caller": _DIRECT} if part.extra is None else part.extra
         return {"type": "tool_use", "id": part.id, "name": part.name, "input": part.input, **extra}
     if isinstance(part, Thinking) and part.redacted and not part.issuer:
         return {"type": "redacted_thinking", "data": part.signature}
     if isinstance(part, Thinking):
         signature = seal(part) if part.issuer else part.signature or ""
         return {"type": "thinking", "thinking": part.text, "signature": signature}
-    return {"type": "text", "text": part.text, **extra}
+    return {"type": "text", "text": part.text, **({"citations": None} if part.extra is None else part.extra)}
 
 
-def _outcome(finish: Finish) -> Json:
+def _outcome(finish: Finish, searches: int) -> Json:
     outcome: Json = {
         "stop_reason": _REASONS[finish.plain_reason],
         "stop_sequence": None,
-        "usage": _usage(finish.tokens),
+        "stop_details": None,
+        "container": None,
+        "usage": _usage(finish.tokens, searches),
     }
     if finish.stop_sequence is not None:
         outcome |= {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_sequence}
     return outcome | {name: value for name, value in (finish.extra or {}).items() if value}
 
 
-def _usage(tokens: Tokens | None) -> Json:
+def _usage(tokens: Tokens | None, searches: int = 0) -> Json:
     """Clients need the object even when the provider reported nothing."""
     tokens = tokens or Tokens()
     return {
@@ -123,4 +159,9 @@ def _usage(tokens: Tokens | None) -> Json:
         "cache_creation_input_tokens": tokens.cache_write,
         "cache_read_input_tokens": tokens.cached,
         "output_tokens": tokens.output,
-    } | ({"output_tokens_details": {"thinking_tokens": tokens.reasoning}} if tokens.reasoning else {})
+        "output_tokens_details": {"thinking_tokens": tokens.reasoning} if tokens.reasoning else None,
+        "server_tool_use": {"web_search_requests": searches, "web_fetch_requests": 0} if searches else None,
+        "cache_creation": None,
+        "inference_geo": None,
+        "service_tier": None,
+    }

@@ -1,8 +1,9 @@
-"""What each frame of a Gemini reply means, and its usage."""
+"""What each frame of a Gemini reply means."""
 
 from sseproxy.core.jsontext import Json
-from sseproxy.core.record import Tokens
-from sseproxy.formats.interfaces import Classifier, Signal, count
+from sseproxy.formats.gemini.usage import read_billing, read_tokens
+from sseproxy.formats.interfaces import Classifier, Signal
+from sseproxy.formats.reasons import GEMINI, breakdown
 
 
 class GeminiClassifier(Classifier):
@@ -13,34 +14,23 @@ class GeminiClassifier(Classifier):
         self._open: set[int] = set()
         self._finished: set[int] = set()
         self._usage: Json = {}
-        self._finish: Json | None = None
+        self._queries = 0
+        self._finish: Json | None = None  # the chunk that ended the answer, which some servers send twice
+        self._went_on = False
 
     def frame(self, data: Json) -> Signal:
         if data.get("error") or (data := unwrapped(data)).get("error"):
             return Signal.ERROR
-        if (usage := data.get("usageMetadata")) and usage != self._usage:
-            self._count(usage)
-        if "promptFeedback" in data and (data["promptFeedback"] or {}).get("blockReason"):
-            return Signal.FINISH
-        if data == self._finish:
+        if data == self._finish and not self._went_on:
             return Signal.STRAY
-        said = False
-        for candidate in data.get("candidates") or ():
-            index = candidate.get("index") or 0
-            if finish_reason(candidate):
-                self._finished.add(index)
-                self._open.discard(index)
-                self._finish = data
-            elif index not in self._finished:
-                self._open.add(index)
-            parts = (candidate.get("content") or {}).get("parts") or ()
-            for part in parts:
-                if part.get("functionCall"):
-                    self.calling = True
-            said = said or self._finish is data or any(any(part.values()) for part in parts)
-        if not said:
-            return Signal.OPENING
-        return Signal.OUTPUT if self._open or len(self._finished) < self.choices else Signal.FINISH
+        signal = self._candidates(data)
+        usage = data.get("usageMetadata")
+        if isinstance(usage, dict) and (usage.get("promptTokenCount") or usage.get("candidatesTokenCount")):
+            self._usage, self.tokens = usage, read_tokens(usage)
+        if self._usage and (self._finished or not self.billing):  # every chunk has usage, and this is the slow part
+            self.billing = read_billing(self._usage, data.get("modelVersion"), self._queries)
+        blocked = "promptFeedback" in data and (data["promptFeedback"] or {}).get("blockReason")
+        return Signal.FINISH if blocked else signal
 
     def body(self, data: Json) -> Signal:
         signal = self.frame(data)
@@ -48,16 +38,30 @@ class GeminiClassifier(Classifier):
             return signal
         return Signal.END if signal is Signal.OPENING else Signal.LAST
 
-    def _count(self, usage: Json) -> None:
-        self._usage = usage
-        if "promptTokenCount" in usage or "candidatesTokenCount" in usage:
-            thoughts = count(usage, "thoughtsTokenCount")
-            self.tokens = Tokens(
-                input=count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
-                output=count(usage, "candidatesTokenCount") + thoughts,
-                cached=count(usage, "cachedContentTokenCount"),
-                reasoning=thoughts,
-            )
+    def _candidates(self, data: Json) -> Signal:
+        said = more = False
+        for candidate in filter(None, data.get("candidates") or ()):
+            index = candidate.get("index") or 0
+            for part in filter(None, (candidate.get("content") or {}).get("parts") or ()):
+                said = said or any(part.values())
+                if part.get("functionCall"):
+                    self.calling = True
+                if index in self._finished and any(part.get(kind) for kind in ("text", "functionCall", "inlineData")):
+                    more = self._went_on = True
+            if grounding := candidate.get("groundingMetadata"):
+                self._queries = max(self._queries, len(grounding.get("webSearchQueries") or ()))
+            if reason := finish_reason(candidate):
+                self._finished.add(index)
+                self._open.discard(index)
+                self._finish, said = data, True
+                self.breakdown = self.breakdown or breakdown(GEMINI, reason)
+            elif index not in self._finished:
+                self._open.add(index)
+        if not said:
+            return Signal.OPENING
+        if self._open or len(self._finished) < self.choices:
+            return Signal.OUTPUT
+        return Signal.MORE if more else Signal.FINISH
 
 
 def unwrapped(data: Json) -> Json:

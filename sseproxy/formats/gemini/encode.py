@@ -3,11 +3,12 @@
 from sseproxy.core.errors import ApiError
 from sseproxy.core.events import BlockStart, Delta, Event, Finish, Reply, Start
 from sseproxy.core.jsontext import Json, dumps, present
-from sseproxy.core.model import Call, Native, Part, Thinking
+from sseproxy.core.model import Call, Native, Part, Search, Text, Thinking
 from sseproxy.core.signatures import seal
 from sseproxy.formats.gemini.classify import unwrapped
 from sseproxy.formats.gemini.wire import GeminiWire
 from sseproxy.formats.interfaces import ClientRequest, Wire, Writer
+from sseproxy.formats.sources import Grounding
 from sseproxy.framing.frame import Frame, Shape
 
 _REASONS = {"stop": "STOP", "tools": "STOP", "length": "MAX_TOKENS", "filtered": "SAFETY"}
@@ -22,19 +23,20 @@ class GeminiWriter(Writer):
         self._head: Json = {}
         self._part = Part()
         self._thoughts: list[Thinking] = []  # their envelope goes on the next part
+        self._said: list[Part] = []  # texts and searches
 
     def forward(self, frame: Frame, data: Json | None) -> bytes:
         """Google's SDKs crash on a comment, so none gets through."""
         as_it_came = frame.shape is self._shape and not frame.commented
         if data is None:
             return frame.raw if as_it_came and not frame.raw.strip() else b""
-        if as_it_came and ("response" in data) == self._enveloped:
+        if as_it_came and bool(data.get("response")) == self._enveloped:
             self._begun = True
             return frame.raw
         return self._frame(dumps(self._wrapped(unwrapped(data))))
 
     def forward_body(self, frame: Frame, data: Json) -> bytes:
-        if self.asked.operation != "generate" or ("response" in data) == self._enveloped:
+        if self.asked.operation != "generate" or bool(data.get("response")) == self._enveloped:
             return frame.raw
         return dumps(self._wrapped(unwrapped(data)))
 
@@ -82,7 +84,9 @@ class GeminiWriter(Writer):
         return [{"text": text, "thought": True} if isinstance(part, Thinking) else self._signed({"text": text})]
 
     def _ended(self, part: Part) -> list[Json]:
-        if isinstance(part, Thinking) and part.issuer:
+        if isinstance(part, Text | Search):
+            self._said.append(part)
+        elif isinstance(part, Thinking) and part.issuer:
             self._thoughts.append(part)
         elif isinstance(part, Call) and part.input is not None:
             return [self._signed({"functionCall": {"id": part.id, "name": part.name, "args": part.input}})]
@@ -93,14 +97,16 @@ class GeminiWriter(Writer):
             part["thoughtSignature"], self._thoughts = seal(*self._thoughts), []
         return part
 
-    def _chunk(self, parts: list[Json], **fields: object) -> Json:
-        return {"candidates": [{"content": {"role": "model", "parts": parts}, "index": 0, **fields}], **self._head}
+    def _chunk(self, parts: list[Json]) -> Json:
+        return {"candidates": [{"content": {"role": "model", "parts": parts}, "index": 0}], **self._head}
 
     def _last(self, parts: list[Json], finish: Finish) -> Json:
         if self._thoughts or not parts:
             parts.append(self._signed({"text": ""}))
         native = finish.extra or {}
-        chunk = self._chunk(parts, **{"finishReason": _REASONS[finish.plain_reason]} | native.get("candidate", {}))
+        chunk = self._chunk(parts)
+        outcome = present(finishReason=_REASONS[finish.plain_reason], groundingMetadata=_grounding(self._said))
+        chunk["candidates"][0] |= outcome | native.get("candidate", {})
         if tokens := finish.tokens:
             chunk["usageMetadata"] = present(
                 promptTokenCount=tokens.input,
@@ -121,3 +127,23 @@ class GeminiWriter(Writer):
             return b"data: %b\n\n" % line
         lead, self._begun = b",\r\n" if self._begun else b"[", True
         return b"%b%b\n" % (lead, line)
+
+
+def _grounding(said: list[Part]) -> Json | None:
+    grounding = Grounding(said)
+    if not (grounding.sources or grounding.queries):
+        return None
+    numbers = {url: number for number, url in enumerate(grounding.sources)}
+    supports = []
+    for citation in grounding.citations:
+        if quote := grounding.text[citation.start : citation.end]:
+            start = _size(grounding.text[: citation.start])
+            segment = {"startIndex": start, "endIndex": start + _size(quote), "text": quote}
+            supports.append({"segment": segment, "groundingChunkIndices": [numbers[citation.source.url]]})
+    chunks = [{"web": {"uri": each.url, "title": each.title or each.url}} for each in grounding.sources.values()]
+    return {"webSearchQueries": grounding.queries, "groundingChunks": chunks, "groundingSupports": supports}
+
+
+def _size(text: str) -> int:
+    """Gemini counts in bytes."""
+    return len(text.encode(errors="surrogatepass"))

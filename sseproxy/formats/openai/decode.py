@@ -3,18 +3,21 @@
 from typing import Any
 
 from sseproxy.core.errors import bad_answer
-from sseproxy.core.events import Finish, Reason
+from sseproxy.core.events import Finish
 from sseproxy.core.jsontext import Json, as_text, without
 from sseproxy.core.model import Call, Refusal, Text, Thinking
 from sseproxy.formats.interfaces import Decoder
+from sseproxy.formats.openai.annotations import cite_annotation
+from sseproxy.formats.openai.classify import REASONING_FIELDS, finish_reason
 from sseproxy.formats.openai.extras import joined, merge
+from sseproxy.formats.openai.repeats import ArgumentPieces
 from sseproxy.formats.reading import is_filled
+from sseproxy.formats.reasons import CHAT, meaning
 from sseproxy.formats.sequencer import Sequencer
+from sseproxy.formats.sources import source_of
 
-_LENGTH = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
-_FILTERED = ("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive")
-_BROKEN = ("abort", "insufficient_system_resource", "network_error", "malformed_function_call", "function_call_filter")
-_NEUTRAL = ("role", "content", "refusal", "reasoning_content", "reasoning", "tool_calls")
+_NEUTRAL = ("role", "content", "refusal", "tool_calls", *REASONING_FIELDS)
+_THOUGHT_TEXTS = ("thinking", "text", "summary", "content")  # where an object that holds reasoning has its words
 
 
 class ChatDecoder(Decoder):
@@ -22,6 +25,8 @@ class ChatDecoder(Decoder):
         super().__init__(out)
         self._by_index: dict[Any, int] = {}  # None stands for the latest call
         self._by_id: dict[str, int] = {}
+        self._arguments: dict[int | None, ArgumentPieces] = {}
+        self._pages: Any = None  # Perplexity's sources, which every chunk repeats
         self._reasoning: bool | None = None  # False while the field has come but was empty
         self._signed: Json = {}  # the fields that hold other vendors' signatures
         self._native: Json = {"top": {}, "choice": {}, "message": {}}
@@ -33,7 +38,11 @@ class ChatDecoder(Decoder):
         self._read(data, "message", "delta")
 
     def end(self) -> Finish:
-        details = joined(self._signed.get("reasoning_details") or [])
+        for key in self._arguments:
+            self._release(key)
+        for page in filter(None, self._pages or ()):
+            self.out.found(source_of(page) if isinstance(page, str) else source_of(page.get("url"), page.get("title")))
+        details = list(filter(None, joined(self._signed.get("reasoning_details") or [])))
         if self.out.same_format:
             self.out.finish.extra = joined(self._native)
         elif self.out.calls and any(each.get("signature") or each.get("data") for each in details):
@@ -44,7 +53,7 @@ class ChatDecoder(Decoder):
         """Some servers fill in both `delta` and `message`, and some the wrong one."""
         if not self.out.started and data.get("id"):
             self.out.start(data["id"], data.get("model"))
-        for choice in data.get("choices") or ():
+        for choice in filter(None, data.get("choices") or ()):
             if choice.get("index"):
                 raise bad_answer("sent several choices, which cannot be rebuilt as one reply")
             field = other if choice.get(usual) is None else usual
@@ -53,44 +62,55 @@ class ChatDecoder(Decoder):
                 self.out.write(Text, content)
             else:
                 self._message(message, whole=field == "message")
-            if reason := choice.get("finish_reason"):
-                self.out.finish.reason = _reason(reason)
+            if reason := choice.get("finish_reason") and finish_reason(choice):
+                self._stop(reason)
             if self.out.same_format:
                 merge(self._native["choice"], without(choice, "index", "delta", "message", "finish_reason"))
                 merge(self._native["message"], without(message, *_NEUTRAL))
         if self.out.same_format:
             self._native["top"] |= {k: v for k, v in without(data, "object", "choices").items() if v is not None}
-        elif data.get("citations") or data.get("search_results"):
-            self.out.drop("citations")
+        elif pages := data.get("search_results") or data.get("citations"):
+            self._pages = pages
+
+    def _stop(self, reason: str) -> None:
+        if meaning(CHAT, reason):
+            self.out.stop_for(CHAT, reason)
+        elif not self.out.same_format:
+            self.out.drop(f"finish_reason {reason[:40]}")
+        if self.out.same_format and reason not in ("stop", "tool_calls"):
+            self._native["choice"]["finish_reason"] = reason
 
     def _message(self, message: Json, whole: bool) -> None:
-        field = (
-            "reasoning" if message.get("reasoning") and not message.get("reasoning_content") else "reasoning_content"
-        )
-        if isinstance(thought := message.get(field), str):
-            self._think(thought, field)
+        field = next((name for name in REASONING_FIELDS if message.get(name)), "reasoning_content")
+        if (thought := message.get(field)) or self.out.same_format:
+            self._think(_words(thought), field, came=thought is not None)
+        else:
+            others = message.get("reasoning_details") or message.get("thinking_blocks")
+            self._think(_words(others), field, came=thought is not None)
         content = message.get("content")
         parts: list[Json] = [{"text": content}] if isinstance(content, str) else content or []
-        for part in parts:
-            if part.get("type") == "thinking":  # Mistral
-                pieces = [part["thinking"]] if isinstance(part["thinking"], str) else part["thinking"]
-                self._think("".join(each if isinstance(each, str) else each.get("text", "") for each in pieces), field)
+        for part in filter(None, parts):
+            if part.get("type") in ("thinking", "reasoning"):  # Mistral, Databricks
+                self._think(_words(part), field, came=True)
             elif part.get("text"):
                 self.out.write(Text, part["text"])
         if message.get("refusal"):
             self.out.write(Refusal, message["refusal"])
-        calls = message.get("tool_calls") or []
+        calls: list[Json] = list(filter(None, message.get("tool_calls") or ()))
         if not self.out.same_format:
             merge(self._signed, {name: message.get(name) for name in ("reasoning_details", "extra_content")})
-            for name in ("annotations", "audio", "images"):
+            for annotation in filter(None, message.get("annotations") or ()):
+                cite_annotation(self.out, annotation.get("url_citation") or {})
+            for name in ("audio", "images"):
                 if is_filled(message.get(name)):
-                    self.out.drop(name, visibly=name != "annotations")
+                    self.out.drop(name, visibly=True)
             calls = calls or [{"function": message.get("function_call")}]
         for call in calls:
             self._call(call, whole)
 
-    def _think(self, text: str, field: str) -> None:
-        self._reasoning = self._reasoning or bool(text)
+    def _think(self, text: str, field: str, came: bool) -> None:
+        if came or text:
+            self._reasoning = self._reasoning or bool(text)
         if text and self.out.latest(Thinking):
             self.out.write(Thinking, text)
         elif text:
@@ -100,16 +120,27 @@ class ChatDecoder(Decoder):
         function: Json = next((delta[kind] for kind in ("function", "custom") if is_filled(delta.get(kind))), {})
         if not (function or delta.get("id")):
             return
-        arguments = function.get("arguments", function.get("input")) or ""
+        given = function.get("arguments") or function.get("input") or ""
+        arguments = given if isinstance(given, str) else as_text(given)
         key = None if whole else self._known_call(delta, function)
         if key is None:
             key = self._new_call(delta, function)
         if isinstance(call := self.out.get(key), Call):
             call.name = call.name or function.get("name") or ""
+            if not (whole or call.custom):
+                arguments = self._arguments[key].add(arguments)
         self._by_index[delta.get("index")] = self._by_index[None] = key
-        self.out.append(key, arguments if isinstance(arguments, str) else as_text(arguments))
+        self.out.append(key, arguments)
         if whole:
             self.out.close(key)
+
+    def _release(self, key: int | None) -> None:
+        self.out.append(key, self._arguments[key].rest())
+        if self._arguments[key].repeated and not self.out.repairs:
+            self.out.repairs.append("repeated_arguments_dropped")
+
+    def _is_whole(self, key: int | None) -> bool:
+        return key in self._arguments and self._arguments[key].is_whole()
 
     def _known_call(self, delta: Json, function: Json) -> int | None:
         """Servers repeat, share or omit both `id` and `index`."""
@@ -121,9 +152,11 @@ class ChatDecoder(Decoder):
         elif call_id and function.get("name"):
             return None
         starts_again = function.get("name") and str(function.get("arguments")).lstrip().startswith("{")
-        return None if starts_again and not call_id and self.out.is_whole(key) else key
+        return None if starts_again and not call_id and self._is_whole(key) else key
 
     def _new_call(self, delta: Json, function: Json) -> int:
+        if self._is_whole(latest := self._by_index.get(None)):
+            self._release(latest)
         if self._reasoning is False:  # DeepSeek wants the field back even when it was empty
             self._reasoning = True
             self.out.whole(Thinking())
@@ -135,14 +168,16 @@ class ChatDecoder(Decoder):
         fresh_id = "" if call_id in self._by_id else call_id
         custom = function is delta.get("custom")
         self.out.open(key, Call(id=fresh_id, name=function.get("name") or "", custom=custom, extra=extra))
+        self._arguments[key] = ArgumentPieces()
         if call_id:
             self._by_id.setdefault(call_id, key)
         return key
 
 
-def _reason(given: str) -> Reason:
-    """Servers that front another vendor's model often pass on that vendor's word."""
-    name = given.partition(":")[0].lower()
-    if name in _BROKEN:
-        raise bad_answer(f"stopped with {given}")
-    return "length" if name in _LENGTH else "filtered" if name in _FILTERED else "stop"
+def _words(thought: Any) -> str:
+    """Reasoning comes as a string, as an object, or as a list of either."""
+    if isinstance(thought, list):
+        return "".join(map(_words, thought))
+    if isinstance(thought, dict):
+        return _words(next(filter(None, map(thought.get, _THOUGHT_TEXTS)), None))
+    return thought if isinstance(thought, str) else ""

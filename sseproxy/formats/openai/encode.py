@@ -2,10 +2,12 @@
 
 from sseproxy.core.errors import ApiError
 from sseproxy.core.events import BlockStart, Delta, Event, Finish, Reply, Start
-from sseproxy.core.jsontext import Json, dumps, without
-from sseproxy.core.model import Call, Part, Refusal, Text, Thinking
+from sseproxy.core.jsontext import Json, dumps, present, without
+from sseproxy.core.model import Call, Citation, Part, Refusal, Search, Text, Thinking
 from sseproxy.core.signatures import seal
 from sseproxy.formats.interfaces import ClientRequest, Wire, Writer
+from sseproxy.formats.openai.annotations import annotation_fields
+from sseproxy.formats.sources import Grounding
 from sseproxy.framing import sse
 from sseproxy.framing.frame import Frame
 
@@ -20,6 +22,7 @@ class ChatWriter(Writer):
         self._part = Part()
         self._calls = self._thoughts = 0
         self._lead = b""  # a chunk, up to its delta
+        self._said: list[Part] = []  # texts and searches
 
     def forward(self, frame: Frame, data: Json | None) -> bytes:
         if not self.asked.wants_usage and data and data.get("usage") and not data.get("choices"):
@@ -41,6 +44,8 @@ class ChatWriter(Writer):
             if isinstance(part, Call):
                 self._calls += 1
                 return self._chunk({"tool_calls": [{"index": self._calls - 1, **_call(part, "")}]})
+        elif isinstance(part, Text | Search):
+            self._said.append(part)
         elif isinstance(part, Thinking) and part.issuer:
             self._thoughts += 1
             return self._chunk({"reasoning_details": [_detail(part, self._thoughts - 1)]})
@@ -49,7 +54,8 @@ class ChatWriter(Writer):
     def finish(self, finish: Finish) -> bytes:
         native = finish.extra or {}
         head = self._head | without(native.get("top", {}), "usage")
-        chunks = [head | {"choices": [_choice(finish, "delta", native.get("message", {}))]}]
+        delta = present(annotations=_annotations(self._said) or None) | native.get("message", {})
+        chunks = [head | {"choices": [_choice(finish, "delta", delta)]}]
         if self.asked.wants_usage and (usage := _usage(finish)):
             chunks.append(head | {"choices": [], **usage})
         return b"".join(map(sse.write, chunks)) + TERMINATOR
@@ -65,7 +71,12 @@ class ChatWriter(Writer):
 
     def body(self, reply: Reply) -> Json:
         native = reply.finish.extra or {}
-        message: Json = {"role": "assistant", "content": None, "refusal": None}
+        message: Json = {
+            "role": "assistant",
+            "content": None,
+            "refusal": None,
+            "annotations": _annotations(reply.parts),
+        }
         texts: dict[str, list[str]] = {}
         for part in reply.parts:
             if isinstance(part, Call):
@@ -112,7 +123,15 @@ def _detail(thought: Thinking, index: int) -> Json:
 
 def _choice(finish: Finish, key: str, message: Json) -> Json:
     native = (finish.extra or {}).get("choice", {})
-    return {"index": 0, key: message, **native, "finish_reason": _REASONS[finish.reason]}
+    return {"index": 0, key: message, "logprobs": None, "finish_reason": _REASONS[finish.reason], **native}
+
+
+def _annotations(parts: list[Part]) -> list[Json]:
+    """The format has no other place for a source, so one that the text does not cite is given for no characters."""
+    grounding = Grounding(parts)
+    cited = {citation.source.url for citation in grounding.citations}
+    others = [Citation(source, 0, 0) for url, source in grounding.sources.items() if url not in cited]
+    return [{"type": "url_citation", "url_citation": annotation_fields(each)} for each in grounding.citations + others]
 
 
 def _usage(finish: Finish) -> Json:

@@ -1,8 +1,9 @@
-"""What each frame of a Responses reply means, and its usage."""
+"""What each frame of a Responses reply means."""
 
+from sseproxy.core.errors import bad_answer
 from sseproxy.core.jsontext import Json
-from sseproxy.core.record import Tokens
-from sseproxy.formats.interfaces import Classifier, Signal, count
+from sseproxy.formats.interfaces import Classifier, Signal
+from sseproxy.formats.openai.usage import read_usage
 
 _OPENING = frozenset(("response.created", "response.queued", "response.in_progress", "ping", "keepalive"))
 _CLIENT_CALLS = frozenset(
@@ -16,38 +17,44 @@ class ResponsesClassifier(Classifier):
         kind = data.get("type")
         if kind == "error" or data.get("error"):
             return Signal.ERROR
-        if "delta" in data:
+        if data.get("delta") is not None:
             return Signal.OUTPUT
         if kind in ENDINGS:
             failed = self.body(data.get("response") or {}) is Signal.ERROR or kind == "response.failed"
             return Signal.ERROR if failed else Signal.LAST
-        if item := data.get("item"):
+        if item := data.get("item") or {}:
             self._note_item(item)
         if kind == "response.output_item.added":
-            empty = data["item"].get("type") == "message" and not data["item"].get("content")
+            empty = item.get("type") == "message" and not item.get("content")
         else:
-            empty = kind == "response.content_part.added" and _is_empty_text(data["part"])
+            empty = kind == "response.content_part.added" and _is_empty_text(data.get("part") or {})
         return Signal.OPENING if empty or kind in _OPENING else Signal.OUTPUT
 
     def body(self, data: Json) -> Signal:
-        if usage := data.get("usage"):
-            details = usage.get("input_tokens_details")
-            self.tokens = Tokens(
-                input=count(usage, "input_tokens") or count(usage, "prompt_tokens"),  # the latter for embeddings
-                output=count(usage, "output_tokens"),
-                cached=count(details, "cached_tokens"),
-                cache_write=count(details, "cache_write_tokens"),
-                reasoning=count(usage.get("output_tokens_details"), "reasoning_tokens"),
+        items: list[Json] = list(filter(None, data.get("output") or ()))
+        if isinstance(usage := data.get("usage"), dict) and usage:
+            self.tokens, self.billing = read_usage(
+                usage,
+                data,
+                web_searches=sum(map(is_web_search, items)),
+                storage_searches=sum(item.get("type") == "file_search_call" for item in items),
             )
         if data.get("error") or data.get("status") == "failed":
             return Signal.ERROR
-        for item in data.get("output") or ():
+        if data.get("status") == "cancelled":
+            self.breakdown = bad_answer("cancelled the response").message
+        for item in items:
             self._note_item(item)
         return Signal.LAST if "output" in data else Signal.END
 
     def _note_item(self, item: Json) -> None:
         if item.get("type") in _CLIENT_CALLS or item.get("execution") == "client":
             self.calling = True
+
+
+def is_web_search(item: Json) -> bool:
+    """The same kind of item also stands for opening a page and for looking in one."""
+    return item.get("type") == "web_search_call" and (item.get("action") or {}).get("type") in ("search", None)
 
 
 def _is_empty_text(part: Json) -> bool:

@@ -7,6 +7,7 @@ from sseproxy.core.events import BlockStart, Delta, Event, Finish, Reply, Start
 from sseproxy.core.jsontext import Json, present
 from sseproxy.core.model import Part
 from sseproxy.formats.interfaces import ClientRequest, Wire, Writer
+from sseproxy.formats.responses.echo import echo
 from sseproxy.formats.responses.items import Channel, channels, emptied, item_of, outcome
 from sseproxy.framing import sse
 from sseproxy.framing.frame import Frame
@@ -21,14 +22,12 @@ class ResponsesWriter(Writer):
             "id": f"resp_{asked.id}",
             "object": "response",
             "created_at": asked.created,
+            "completed_at": None,
             "model": asked.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "parallel_tool_calls": True,
-            "tool_choice": "auto",
-            "tools": [],
             "usage": None,
         }
         self._started = self._forwarding = False
@@ -54,7 +53,7 @@ class ResponsesWriter(Writer):
             return self._open(channels(item, len(self._output))[0])
         if isinstance(event, Start):
             self._started = True
-            self._response |= present(id=event.id, model=event.model)
+            self._response |= echo(self.asked, whole=False) | present(id=event.id, model=event.model)
             return self._event("created", response=self._response) + self.keepalive()
         item = self._item(event.part, len(self._output))
         if isinstance(event, BlockStart):
@@ -71,7 +70,7 @@ class ResponsesWriter(Writer):
         return b"".join(events)
 
     def finish(self, finish: Finish) -> bytes:
-        response = self._response | outcome(finish, self._output)
+        response = self._finished(finish, self._output)
         return self._event("incomplete" if response["status"] == "incomplete" else "completed", response=response)
 
     def terminator(self, frame: Frame | None) -> bytes:
@@ -81,18 +80,25 @@ class ResponsesWriter(Writer):
         detail = self.wire.error_body(error)["error"]
         detail["code"] = detail["code"] or _ERROR_CODES.get(error.status, "server_error")
         cause = {"code": detail["code"], "message": detail["message"]}
-        response = self._response | {"status": "failed", "output": self._output, "error": cause}
+        response = self._so_far() | {"status": "failed", "output": self._output, "error": cause}
         return [self._event("failed", response=response, error=detail)]  # SDKs raise only on a top-level `error`
 
     def keepalive(self) -> bytes:
         """Codex's idle timer ignores comments, so a real event goes out as soon as one may."""
         if self._forwarding:  # unnumbered, so that the provider's numbers stand
-            return sse.write({"type": "response.in_progress", "response": self._response}, "response.in_progress")
+            return sse.write({"type": "response.in_progress", "response": self._so_far()}, "response.in_progress")
         return self._event("in_progress", response=self._response) if self._started else b": keep-alive\n"
 
     def body(self, reply: Reply) -> Json:
         output = [self._item(part, index) for index, part in enumerate(reply.parts)]
-        return self._response | present(id=reply.start.id, model=reply.start.model) | outcome(reply.finish, output)
+        self._response |= present(id=reply.start.id, model=reply.start.model)
+        return self._finished(reply.finish, output)
+
+    def _so_far(self) -> Json:
+        return echo(self.asked, whole=False) | self._response
+
+    def _finished(self, finish: Finish, output: list[Json]) -> Json:
+        return self._response | echo(self.asked, whole=True) | outcome(finish, output)
 
     def _item(self, part: Part, index: int) -> Json:
         return item_of(part, f"{self.asked.id}_{index}")

@@ -1,0 +1,67 @@
+"""What each vendor's stop reasons mean. A reason is a success only if it is known to be one."""
+
+from typing import Any, Literal
+
+from sseproxy.core.errors import bad_answer
+from sseproxy.core.events import Reason
+
+Meaning = Literal["stop", "length", "filtered", "breakdown"]
+Reasons = dict[str, Meaning]  # by the reason in lower case
+
+
+def _table(stop: str = "", length: str = "", filtered: str = "", breakdown: str = "") -> Reasons:
+    """`length` stands for every pause and limit: the answer is sound so far, but not whole."""
+    rows: dict[Meaning, str] = {"stop": stop, "length": length, "filtered": filtered, "breakdown": breakdown}
+    return {name: meaning for meaning, names in rows.items() for name in names.split()}
+
+
+ANTHROPIC = _table(
+    stop="end_turn stop_sequence tool_use",
+    length="max_tokens model_context_window_exceeded pause_turn compaction",
+    filtered="refusal",
+    breakdown="server_timeout schema_enforcement_failed",
+)
+BEDROCK = _table(
+    stop="end_turn stop_sequence tool_use",
+    length="max_tokens model_context_window_exceeded",
+    filtered="guardrail_intervened content_filtered",
+    breakdown="malformed_model_output malformed_tool_use",
+)
+GEMINI = _table(
+    stop="stop",
+    length="max_tokens continuation",
+    filtered="safety recitation language blocklist prohibited_content spii model_armor escalation "
+    "pup_limited_disabled image_safety image_prohibited_content image_recitation",
+    breakdown="other image_other no_image malformed_function_call malformed_response unexpected_tool_call "
+    "too_many_tool_calls missing_thought_signature",
+)
+INCOMPLETE = _table(  # why a response is `incomplete`
+    length="max_output_tokens max_messages steered reasoning_deadline_exceeded",
+    filtered="content_filter",
+)
+_CHAT_SERVERS = _table(
+    stop="stop tool_calls function_call tool_call eos eos_token end complete completed finished normal",
+    length="length model_length max_length token_limit context_length context_length_exceeded incomplete",
+    filtered="sensitive error_toxic moderation blocked",
+    breakdown="error abort aborted cancelled canceled timeout time_limit failed network_error server_error "
+    "internal_error engine_overloaded insufficient_system_resource function_call_filter repetition",
+)
+CHAT = ANTHROPIC | BEDROCK | GEMINI | INCOMPLETE | _CHAT_SERVERS  # a server in front of a vendor passes on its word
+
+
+def meaning(reasons: Reasons, given: str) -> Meaning | None:
+    """Some servers add a detail after a colon."""
+    return reasons.get(given.partition(":")[0].lower())
+
+
+def breakdown(reasons: Reasons, given: str) -> str | None:
+    """For the record of a reply that passes through: what went wrong, if its reason says that anything did."""
+    return bad_answer(f"stopped with {given}").message if meaning(reasons, given) in ("breakdown", None) else None
+
+
+def translated(reasons: Reasons, given: str, detail: Any = None) -> Reason:
+    """The neutral reason. A breakdown, or a reason that the vendor has added since, raises an error that names it."""
+    found = meaning(reasons, given)
+    if found == "breakdown" or found is None:
+        raise bad_answer(f"stopped with {given}: {detail}".rstrip(".") if detail else f"stopped with {given}")
+    return found

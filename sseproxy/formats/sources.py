@@ -1,0 +1,41 @@
+"""The sources of a provider's own web search."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from sseproxy.core.model import Citation, Part, Search, Source, Text
+
+
+def source_of(url: Any, title: Any = None) -> Source | None:
+    """Not every source is a page: a vendor's weather service has no address."""
+    return Source(url, title if isinstance(title, str) else "") if url and isinstance(url, str) else None
+
+
+class Grounding:
+    """A reply's searches and citations, for the formats that give them once, by their place in the whole text."""
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        self.queries: list[str] = []
+        self.sources: dict[str, Source] = {}  # by address
+        self.citations: list[Citation] = []
+        texts, before = [], 0
+        for part in parts:
+            if isinstance(part, Search):
+                self.queries += [part.query] if part.query else []
+                self.sources |= {source.url: source for source in part.sources}
+            elif isinstance(part, Text):
+                for citation in citations_of(part):
+                    self.citations.append(replace(citation, start=before + citation.start, end=before + citation.end))
+                    if citation.source.title or citation.source.url not in self.sources:
+                        self.sources[citation.source.url] = citation.source
+                texts.append(part.text)
+                before += len(part.text)
+        self.text = "".join(texts) if self.citations else ""
+
+
+def citations_of(text: Text) -> list[Citation]:
+    """Within the text as it now is, which a stop sequence may have cut."""
+    length = len(text.text)
+    return [replace(each, start=min(each.start, length), end=min(each.end, length)) for each in text.citations]
