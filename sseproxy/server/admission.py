@@ -1,16 +1,14 @@
-"""Lets the worker of `serve` have a say in each request that has shown a key. Other servers have none."""
+"""What a request that has shown a key and the worker of `serve` tell each other. Other servers say nothing."""
 
 import threading
 from collections.abc import Callable
 
 
 class _Current(threading.local):
-    ask: Callable[[int], str | None] | None = None
+    """The worker sets these on each request's thread."""
+
+    refusal: Callable[[int], str | None] | None = None  # given the open requests: why this one cannot be taken on
+    note_read: Callable[[float], None] | None = None  # takes the seconds that a provider's bytes waited for the thread
 
 
-current = _Current()  # the worker sets `ask` on each request's thread
-
-
-def refusal(open_requests: int) -> str | None:
-    """Why this thread's request cannot be taken on, if the worker knows a reason."""
-    return current.ask(open_requests) if current.ask else None
+current = _Current()

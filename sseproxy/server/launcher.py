@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from sseproxy.config import Config
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ConfigError
-from sseproxy.server.capacity import SPARE_THREADS, claim_capacity  # noqa: F401
+from sseproxy.server.capacity import claim_capacity
 from sseproxy.server.folder import shared_between_workers
 from sseproxy.server.host import KILL_MARGIN
 from sseproxy.server.overflow import Overflow

@@ -47,7 +47,6 @@ class Lobby:
             if error.errno in _OUT_OF_ROOM:
                 self.make_room()
             return False
-        sock.setblocking(True)  # some systems pass the listener's mode on
         self._read(Connection(sock, client, address, due=monotonic() + self.head_seconds))
         return True
 

@@ -1,42 +1,35 @@
 """Tells when a worker's streams are all that it can carry.
 
-A count cannot tell: one core carries hundreds of silent streams, and far fewer busy ones. So the worker measures
-how long one of its threads waits for its turn. While that is long it takes no new connection. If a burst of new
-requests was the cause, the wait then ends. If it lasts, the streams are the cause, and the worker is saturated.
+A count cannot tell, since one core carries hundreds of silent streams and far fewer busy ones. Nor can delay alone:
+a burst of new requests causes it too, but is soon worked off. So events must be late, and the streams be the cause.
 """
 
-from collections.abc import Callable
-from math import inf
-from time import monotonic
-
 FEW = 100  # with no more open requests than this, each gets its turn soon enough
-PROBE_INTERVAL = 0.02
-LONG_WAIT = 0.015
-LASTING = 0.3
+WINDOW = 0.1  # seconds
+STRAINED = 3  # windows, so that one alone decides nothing
+LATE = 0.003  # seconds from a provider's bytes being read until the request's thread has them
+LATE_SHARE = 0.4
+STREAMS_SHARE = 0.8
+READS_PER_REQUEST = 12  # starting a request costs about as much as passing on so many reads
 
 
 class Saturation:
-    def __init__(self, start_thread: Callable[[Callable[[], None]], None]) -> None:
-        self._start_thread = start_thread
-        self.strained = self.saturated = False
-        self._strained_since = inf
-        self._probed_at, self._wait, self._probing = 0.0, 0.0, False
+    """Request threads add to the counts without a lock, since they need not be exact."""
 
-    def review(self, open_requests: int) -> None:
-        now = monotonic()
-        if open_requests <= FEW:
-            self._wait = 0
-        elif self._probing:
-            self._wait = max(self._wait, now - self._probed_at)
-        elif now - self._probed_at >= PROBE_INTERVAL:
-            self._probed_at, self._probing = now, True
-            try:
-                self._start_thread(self._probe)
-            except RuntimeError:
-                self._wait, self._probing = 0, False
-        self.strained = self._wait > LONG_WAIT
-        self._strained_since = min(self._strained_since, now) if self.strained else inf
-        self.saturated = now - self._strained_since > LASTING
+    def __init__(self) -> None:
+        self.saturated = False
+        self.requests = self._reads = self._late = 0
+        self._began, self._strain = 0.0, 0
 
-    def _probe(self) -> None:
-        self._wait, self._probing = monotonic() - self._probed_at, False
+    def note_read(self, waited: float) -> None:
+        self._reads += 1
+        if waited > LATE:
+            self._late += 1
+
+    def review(self, open_requests: int, now: float) -> None:
+        if now - self._began >= WINDOW:
+            are_late = self._late > LATE_SHARE * self._reads
+            by_streams = self._reads > STREAMS_SHARE * (self._reads + READS_PER_REQUEST * self.requests)
+            self._strain = min(self._strain + 1, STRAINED + 1) if are_late and by_streams else max(self._strain - 1, 0)
+            self._began, self.requests, self._reads, self._late = now, 0, 0, 0
+        self.saturated = open_requests > FEW and self._strain >= STRAINED

@@ -24,11 +24,11 @@ from sseproxy.server.host import set_kernel_timeout
 from sseproxy.server.lobby import HEAD_SECONDS, Lobby
 from sseproxy.server.pinning import Pin
 from sseproxy.server.refusals import OUT_OF_DESCRIPTORS, OUT_OF_THREADS, SATURATED, Refusals
-from sseproxy.server.saturation import FEW, PROBE_INTERVAL, Saturation
+from sseproxy.server.saturation import FEW, WINDOW, Saturation
 from sseproxy.upstream import threads
 
 TICK = 0.5
-ACCEPTS_PER_TURN = 8
+ACCEPT_SECONDS = 0.02  # of each turn
 HEAD_START = 0.002  # seconds that a worker with more connections leaves to the others
 LAST_CALL = 2.0  # seconds for a request that a client may be sending as the worker stops
 STRANGER_SECONDS = 1.0  # that a request with no key may hold a thread which another needs
@@ -39,7 +39,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
 
     def init_process(self) -> None:
         self._busy: dict[Connection, float] = {}  # since when each has had a thread
-        self._saturation, self._refusals = Saturation(self._start_thread), Refusals(OUT_OF_THREADS)
+        self._saturation, self._refusals = Saturation(), Refusals(OUT_OF_THREADS)
         self._hurry_at, self._ticked_at = inf, 0.0
         # The number differs between gateways, so that they seldom start on one core.
         self._pin = Pin(self.ppid + self.seat) if self.app.server.pin_workers and sys.platform == "linux" else None
@@ -63,12 +63,13 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         patience = self.cfg.graceful_timeout
         while self.alive:
             self._review_load()
-            self._turn(PROBE_INTERVAL if len(self._busy) > FEW else TICK)
+            self._turn(WINDOW if len(self._busy) > FEW else TICK)
         self._drain(monotonic() + patience)
 
     def accept(self, listener: socket.socket) -> None:
         """Takes several, since a turn of the loop is slow in a busy worker, unless another worker has fewer."""
-        for _ in range(ACCEPTS_PER_TURN):
+        end = monotonic() + ACCEPT_SECONDS
+        while self.alive and monotonic() < end:
             if ahead := self.app.shares.is_ahead(self.seat, self._connections()):
                 sleep(HEAD_START)
             if not self._lobby.accept(listener, self._addresses[listener]):
@@ -80,9 +81,9 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
 
     def _review_load(self) -> None:
         was_saturated = self._saturation.saturated
-        self._saturation.review(len(self._busy))
+        self._saturation.review(len(self._busy), monotonic())
         self.app.shares.note(self.seat, self._connections(), self._saturation.saturated)
-        self.set_accept_enabled(not self._saturation.strained)
+        self.set_accept_enabled(not self._saturation.saturated)
         if self._saturation.saturated and not was_saturated and self.is_parent_alive():
             os.kill(self.ppid, signal.SIGWINCH)  # it only wakes the master, which may have to refuse for us
 
@@ -138,9 +139,11 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         then = _close
         parser = RequestParser(self.cfg, conn.sock, conn.client)
         parser.unreader.unread(conn.received)
-        admission.current.ask = partial(self._admit, conn)
+        admission.current.refusal = partial(self._admit, conn)
+        admission.current.note_read = self._saturation.note_read
         try:
-            if not conn.known:  # the app sets it for the requests that it passes on
+            if not conn.known:  # from then on the app has set the time-out
+                conn.sock.setblocking(True)  # some systems pass the listener's mode on
                 set_kernel_timeout(conn.sock, self.app.server.send_timeout)
             conn.request = next(parser)
             keep = self.handle_request(conn.request, conn)
@@ -152,13 +155,14 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
             self.handle_error(conn.request, conn.sock, conn.client, error)
             then = self._lobby.see_out
         finally:
-            admission.current.ask = None
+            admission.current.refusal = None
             self.method_queue.defer(self._finish, conn, then)
 
     def _admit(self, conn: Connection, open_requests: int) -> str | None:
         conn.known = True
         if self._saturation.saturated:
             return SATURATED
+        self._saturation.requests += 1
         return OUT_OF_DESCRIPTORS if self.app.server.max_streams > self.app.capacity.streams <= open_requests else None
 
     def _finish(self, conn: Connection, then: Callable[[Connection], None]) -> None:

@@ -22,9 +22,8 @@ _STEP = 1 << 20
 Hold = Callable[[int], None]
 
 
-def read_body(request: Request, server: Server | int, hold: Hold = lambda size: None) -> bytes:
+def read_body(request: Request, server: Server, hold: Hold) -> bytes:
     """A JSON body, decoded. `hold` is told each number of bytes before they are kept, and may refuse them."""
-    server = Server(max_request_bytes=server) if isinstance(server, int) else server
     body = _kept(pieces(request, server), hold)
     encoding = request.environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
     if encoding not in ("", "identity"):

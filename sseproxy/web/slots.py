@@ -11,7 +11,10 @@ from sseproxy.core.errors import GatewayError
 from sseproxy.core.record import Record
 from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.observer import Observer
+from sseproxy.exchange.outbound import Outbound
+from sseproxy.framing.frame import Piece
 from sseproxy.server import admission
+from sseproxy.upstream.reader import ResponseReader
 
 SLOT_WAIT = 0.05  # a client can be back before its last request has been cleaned up
 CLOSE_WAIT = 3.0  # a thread that is stuck on its client is not waited for longer
@@ -25,7 +28,7 @@ class Slots:
         self.pending = _PendingBytes()
 
     def take(self, exchange: Exchange) -> "Slot":
-        if reason := admission.refusal(len(self.open)):
+        if (refusal := admission.current.refusal) and (reason := refusal(len(self.open))):
             raise _full(reason)
         if not self.free.acquire(timeout=SLOT_WAIT):
             raise _full("All streams are taken (max_streams).")
@@ -47,13 +50,22 @@ class Slot(Observer):
     def __init__(self, slots: Slots, exchange: Exchange) -> None:
         self._slots, self._exchange, self.caller = slots, exchange, exchange.caller
         self._size = self._counted = 0
+        self._note_read = admission.current.note_read
+        self._reader: ResponseReader | None = None
 
     def hold(self, size: int) -> None:
         """Count more bytes of the body, or refuse the request."""
         self._size += size
         if (more := self._size - UNCOUNTED_BYTES - self._counted) > 0:
-            self._slots.pending.add(more, self._counted, getattr(self._exchange.server, "max_pending_bytes", 1 << 28))
+            self._slots.pending.add(more, self._counted, self._exchange.server.max_pending_bytes)
             self._counted += more
+
+    def provider_asked(self, call: Outbound, reader: ResponseReader) -> None:
+        self._reader = reader
+
+    def provider_said(self, piece: Piece) -> None:
+        if self._note_read and self._reader:
+            self._note_read(time.monotonic() - self._reader.heard_at)
 
     def client_told(self, data: bytes) -> None:
         if self._counted and not self._exchange.asked.fields:  # the exchange has let go of the body
