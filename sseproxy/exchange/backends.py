@@ -3,6 +3,7 @@
 from sseproxy.config import Config
 from sseproxy.providers.credentials.keyring import Keyring
 from sseproxy.routing.cooldowns import Cooldowns
+from sseproxy.routing.lessons import Lessons
 from sseproxy.routing.router import Router
 from sseproxy.upstream.client import HttpClient
 
@@ -12,6 +13,7 @@ class Backends:
         server = config.server
         self.config, self.cooldowns = config, cooldowns
         self.router = Router(config, cooldowns)
+        self.lessons = Lessons()
         self.keyring = Keyring(config)
         self.http = HttpClient(
             [provider.base_url for provider in config.providers.values()],

@@ -1,11 +1,12 @@
 """One attempt on one target, and what it says about that target's health."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 
 from sseproxy.core.errors import ProviderError
 from sseproxy.exchange.backends import Backends
 from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.hints import Hints
 from sseproxy.exchange.outbound import Variation, prepare
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.pump import Source
@@ -20,12 +21,30 @@ Attempting = Generator[bytes, None, Outcome]
 def call_target(
     exchange: Exchange, backends: Backends, target: Target, *, final: bool, variation: Variation | None = None
 ) -> Attempting:
-    """Raises a `CallerError` at once if the target cannot take the request.
+    """Raises a `CallerError` at once if the target cannot take the request."""
+    hints = Hints(backends.lessons, target)
+    attempt = partial(_attempt, exchange, backends, target, variation or Variation(asked=exchange.asked), hints, final)
+    return _negotiated(exchange, attempt(), attempt, hints)
 
-    It is no generator itself, so that the call's body is freed once it has been sent.
-    """
-    variation = variation or Variation(asked=exchange.asked)
-    call = prepare(variation, exchange.client, target, backends, exchange.caller.header, exchange.editors)
+
+def _negotiated(exchange: Exchange, first: Attempting, again: Callable[[], Attempting], hints: Hints) -> Attempting:
+    """Asks again for as long as the target refuses a hint."""
+    had_begun = exchange.stream.begun
+    outcome = yield from first
+    while outcome.error and hints.refused(outcome.error):
+        if outcome.first_output_seconds is not None or exchange.stream.begun != had_begun:
+            break  # the client has a part of this reply
+        outcome = yield from again()
+    if not outcome.error:
+        hints.succeeded()
+    return outcome
+
+
+def _attempt(
+    exchange: Exchange, backends: Backends, target: Target, variation: Variation, hints: Hints, final: bool
+) -> Attempting:
+    """No generator itself, so that the call's body is freed once it has been sent."""
+    call = prepare(variation, exchange.client, target, backends, exchange.caller.header, exchange.editors, hints)
     reader = ResponseReader(partial(call.send, backends.http))
     for observer in exchange.observers:
         observer.provider_asked(call, reader)

@@ -13,6 +13,7 @@ from sseproxy.core.events import Editor
 from sseproxy.core.jsontext import Json, dumps
 from sseproxy.exchange import headers
 from sseproxy.exchange.backends import Backends
+from sseproxy.exchange.hints import Hints
 from sseproxy.formats.interfaces import ClientRequest, Destination, Format
 from sseproxy.gate.plan import ReplyPlan
 from sseproxy.operations.batches import Batches
@@ -73,6 +74,7 @@ def prepare(
     backends: Backends,
     client_header: Callable[[str], str | None],
     editors: Sequence[Callable[[], Editor]],
+    hints: Hints,
 ) -> Outbound:
     """Raises a `CallerError` if this target cannot take the request."""
     asked = variation.asked
@@ -100,19 +102,21 @@ def prepare(
     )
     try:
         translation = operation.body(asked, client, upstream, to)
+        details = {"deframer": endpoint.deframer, "editors": (*translation.editors, *editors), "issuer": issuer}
+        plan = reply_plan(asked, client, upstream, config.server, asked_stream=stream, **details)
         sent, fields = endpoint.arrange(sent, translation.body)
-        fields = variation.amend(fields) if variation.amend else fields
-        body = dumps(fields := endpoint.body(fields, asked, stream))
+        fields = endpoint.body(variation.amend(fields) if variation.amend else fields, asked, stream)
+        fields = hints.applied(fields, sent, plan, client_header("anthropic-beta"))
+        body = dumps(fields)
     except RecursionError:
         raise bad_request("body", "is nested too deeply.") from None
-    details = {"deframer": endpoint.deframer, "editors": (*translation.editors, *editors), "issuer": issuer}
-    plan = reply_plan(asked, client, upstream, config.server, asked_stream=stream, **details)
     if variation.editor:
         plan = replace(plan, same_family=False, editors=(*translation.editors, variation.editor, *editors))
     form = asked.upload.form(fields) if asked.upload else None
     if form:
         sent = sent | {"content-type": form.content_type}
-    return outbound(url=url, headers=sent, body=body, form=form, plan=plan, dropped=translation.dropped)
+    dropped = translation.dropped + hints.dropped
+    return outbound(url=url, headers=sent, body=body, form=form, plan=plan, dropped=dropped)
 
 
 def reply_plan(asked: ClientRequest, client: Format, upstream: Format, server: Server, **details: Any) -> ReplyPlan:
