@@ -1,0 +1,9 @@
+"""Bedrock's Converse, which only providers speak."""
+
+from sseproxy.formats.converse.classify import ConverseClassifier
+from sseproxy.formats.converse.decode import ConverseDecoder
+from sseproxy.formats.converse.render import render
+from sseproxy.formats.converse.wire import ConverseWire
+from sseproxy.formats.interfaces import Format, no_clients
+
+FORMAT = Format(ConverseWire(), ConverseClassifier, no_clients, ConverseDecoder, no_clients, render)
