@@ -4,6 +4,7 @@ SSEPROXY_CONFIG=examples/sseproxy.toml gunicorn -c examples/gunicorn.conf.py
 """
 
 import os
+import re
 
 import sseproxy
 
@@ -23,3 +24,14 @@ graceful_timeout = int(_server.drain_timeout) + 5
 
 max_requests = 0  # recycling a worker would cut its streams
 control_socket_disable = True
+
+
+def post_fork(_master, worker):
+    worker.log.error_log.addFilter(_without_the_request)
+
+
+def _without_the_request(entry):
+    """Gunicorn's warning about a malformed request quotes it, and it may hold a key."""
+    if harmless := re.match("Invalid request|Error handling request", str(entry.msg)):
+        entry.msg, entry.args = harmless[0], ()
+    return True

@@ -4,7 +4,10 @@ A count cannot tell, since one core carries hundreds of silent streams and far f
 a burst of new requests causes it too, but is soon worked off. So events must be late, and the streams be the cause.
 """
 
+from math import inf
+
 FEW = 100  # with no more open requests than this, each gets its turn soon enough
+BEHIND = 0.5  # unless new connections have been queueing for so many seconds
 WINDOW = 0.1  # seconds
 STRAINED = 3  # windows, so that one alone decides nothing
 LATE = 0.003  # seconds from a provider's bytes being read until the request's thread has them
@@ -18,8 +21,9 @@ class Saturation:
 
     def __init__(self) -> None:
         self.saturated = False
+        self.left_some_waiting = False  # in this turn of the worker's loop
         self.requests = self._reads = self._late = 0
-        self._began, self._strain = 0.0, 0
+        self._began, self._strain, self._behind_since = 0.0, 0, inf
 
     def note_read(self, waited: float) -> None:
         self._reads += 1
@@ -27,9 +31,13 @@ class Saturation:
             self._late += 1
 
     def review(self, open_requests: int, now: float) -> None:
+        """Called once a turn."""
+        self._behind_since = min(self._behind_since, now) if self.left_some_waiting else inf
+        self.left_some_waiting = False
         if now - self._began >= WINDOW:
             are_late = self._late > LATE_SHARE * self._reads
             by_streams = self._reads > STREAMS_SHARE * (self._reads + READS_PER_REQUEST * self.requests)
             self._strain = min(self._strain + 1, STRAINED + 1) if are_late and by_streams else max(self._strain - 1, 0)
             self._began, self.requests, self._reads, self._late = now, 0, 0, 0
-        self.saturated = open_requests > FEW and self._strain >= STRAINED
+        is_crowded = self.saturated or open_requests > FEW or now - self._behind_since > BEHIND
+        self.saturated = is_crowded and self._strain >= STRAINED

@@ -24,7 +24,7 @@ from sseproxy.server.host import set_kernel_timeout
 from sseproxy.server.lobby import HEAD_SECONDS, Lobby
 from sseproxy.server.pinning import Pin
 from sseproxy.server.refusals import OUT_OF_DESCRIPTORS, OUT_OF_THREADS, SATURATED, Refusals
-from sseproxy.server.saturation import FEW, WINDOW, Saturation
+from sseproxy.server.saturation import WINDOW, Saturation
 from sseproxy.upstream import threads
 
 TICK = 0.5
@@ -63,7 +63,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         patience = self.cfg.graceful_timeout
         while self.alive:
             self._review_load()
-            self._turn(WINDOW if len(self._busy) > FEW else TICK)
+            self._turn(WINDOW if self._busy else TICK)
         self._drain(monotonic() + patience)
 
     def accept(self, listener: socket.socket) -> None:
@@ -77,7 +77,8 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
             if self._connections() > self.app.capacity.connections:
                 self._lobby.make_room()
             if ahead:
-                return
+                break
+        self._saturation.left_some_waiting = True
 
     def _review_load(self) -> None:
         was_saturated = self._saturation.saturated

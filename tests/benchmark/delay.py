@@ -8,7 +8,7 @@ from tests.benchmark.rig import scaled
 from tests.benchmark.script import Script
 
 # Streams at once, events a second on each, events in each, and streams in turn on each connection.
-LEVELS = [(1, 50, 2, 100), (100, 50, 100, 3), (500, 10, 40, 2)]
+LEVELS = [(1, 50, 2, 100), (75, 50, 100, 3), (500, 4, 16, 2)]
 FIGURES = ["First output, p50", "First output, p99", "Event, p50", "Event, p99"]
 
 
