@@ -10,6 +10,7 @@ from sseproxy.core.jsontext import Json
 
 EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 24576}  # reasoning tokens
 JSON_ONLY = "Answer with one valid JSON object and nothing else."
+_DOMAIN_RULES = {"allowed_domains": "Use only sources from", "blocked_domains": "Use no sources from"}
 
 
 class Part(Struct, kw_only=True):
@@ -17,6 +18,7 @@ class Part(Struct, kw_only=True):
 
     text: str = ""
     extra: Json | None = None  # what only the provider's format knows; it returns to that format alone
+    cache: Json | None = None  # the client's `cache_control`
 
 
 class Source(Struct, frozen=True):
@@ -42,6 +44,10 @@ class Search(Part, kw_only=True):
 class Text(Part, kw_only=True):
     phase: str | None = None  # "commentary" or "final_answer", as Responses labels an assistant's message
     citations: tuple[Citation, ...] = ()
+
+
+class Instruction(Text, kw_only=True):
+    """A system message in mid-conversation. Moving it to the front would spoil caches and signatures."""
 
 
 class Refusal(Part, kw_only=True):
@@ -119,25 +125,49 @@ class Tool(Struct, kw_only=True):
     strict: bool | None = None
     namespace: str | None = None
     custom: bool = False
+    cache: Json | None = None
+
+
+class WebSearch(Struct, kw_only=True):
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+    location: Json | None = None  # OpenAI and Anthropic spell it alike
+    max_uses: int | None = None
+    forced: bool = False
+
+
+class Hosted(Struct, kw_only=True):
+    """A tool that the client's vendor would run itself."""
+
+    field: str
+    kind: str
+    name: str = ""
+    search: WebSearch | None = None
+    forced: bool = False
 
 
 class JsonOutput(Struct, kw_only=True):
     schema: Json | None = None  # None asks for any JSON object
     name: str = "output"
-    strict: bool = False
+    strict: bool | None = None  # None: the client's format always enforces the schema
 
 
 class Request(Struct, kw_only=True):
     system: list[str] = []
+    system_cache: dict[str, Json] = {}  # `cache_control`, by the system text that has it
     messages: list[Message] = []
     tools: list[Tool] = []
+    offered: dict[str, bool] = {}  # by name: tools that the history has added or withdrawn
+    hosted: list[Hosted] = []
+    web_search: WebSearch | None = None  # the hosted tool that the answer depends on, until a format takes it
     tool_choice: Literal["auto", "none", "required"] | None = None
     tool_choice_field: str = "tool_choice"  # the client's name for it
     allowed_tools: list[str] = []  # with "required", one name forces that tool
     parallel_calls: bool | None = None
     max_tokens: int | None = None
     sampling: dict[str, float] = {}  # temperature, top_p, top_k, seed, presence_penalty, frequency_penalty
-    stop: list[str] = []
+    stop: list[str] = []  # what no format takes is applied in the gateway
+    provider_stops: bool = True  # the model has stop sequences
     stop_field: str = "stop"  # the client's name for it
     effort: str | None = None
     budget: int | None = None  # reasoning tokens; -1 leaves the amount to the model
@@ -167,6 +197,23 @@ class Request(Struct, kw_only=True):
         """The knobs that a target has. The others are noted as dropped."""
         self.dropped += [name for name in self.sampling if name not in names]
         return {name: value for name, value in self.sampling.items() if name in names}
+
+    def take_stops(self, most: int) -> list[str] | None:
+        """The stop sequences, if the provider can apply them all."""
+        if not self.provider_stops or len(self.stop) > most:
+            return None
+        taken, self.stop = self.stop, []
+        return taken or None
+
+    def take_search(self, *options: str) -> WebSearch | None:
+        """The web search, for a target that has these options. It is told of other limits on domains in words."""
+        search, self.web_search = self.web_search, None
+        for name in ("allowed_domains", "blocked_domains", "location", "max_uses"):
+            if name not in options and (value := getattr(search, name, None)):
+                self.dropped.append(f"web search: {name}")
+                if name in _DOMAIN_RULES:
+                    self.system.append(f"{_DOMAIN_RULES[name]}: {', '.join(value)}")
+        return search
 
     def drop_unsigned_thoughts(self) -> None:
         """For a target that takes back only the reasoning that it can verify."""

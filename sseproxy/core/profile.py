@@ -23,9 +23,12 @@ class Profile(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     forced_tools: Literal["yes", "no", "without_thinking"] = "yes"
     stop_sequences: bool = True
     output_schema: Literal["full", "subset", "no"] = "full"
+    tool_unions: bool = True  # `oneOf`, `anyOf` or `allOf` at the top of a tool's schema
     max_output_tokens: Count | None = None
-    format: Literal["openai", "responses"] | None = None  # for translated requests, where the provider has both
+    prefers_responses: bool = False  # for translated requests, at a provider that has it beside Chat Completions
     late_system: bool = False  # a system message may come in mid-conversation
+    assistant_last: bool = True  # a history may end on the assistant's turn
+    user_after_result: bool = True  # a user message may follow a tool message, in Chat Completions
     cache_marks: bool = False  # in Chat Completions, as `cache_control`
     media_in_results: bool = True  # in Gemini's format
     prefill: Prefill = "no"  # how the model is asked to go on with a last assistant message

@@ -8,8 +8,6 @@ from sseproxy.core.patterns import matches
 from sseproxy.core.profile import Count as Count
 from sseproxy.core.profile import Profile
 
-_NEWEST_CLAUDE = ("*claude-opus-4-[7-9]*", "*claude-opus-[5-9]*", "*claude-sonnet-[5-9]*", "*claude-haiku-[5-9]*")
-
 
 class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     max_output_tokens: Count | dict[str, Count] | None = None  # one cap, or one per model pattern
@@ -23,9 +21,9 @@ class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     reasoning_content: Literal["given", "always", "never"] = "given"
     think_tags: bool = False  # a leading <think>…</think> in a translated reply is reasoning
     profiles: dict[str, dict[str, Any]] = {}  # keys of a `Profile`, by model pattern
-    adaptive_thinking_models: tuple[str, ...] = ("*claude-opus-4-6*", "*claude-sonnet-4-6*", *_NEWEST_CLAUDE)
-    no_sampling_models: tuple[str, ...] = ("o[1-9]*", "gpt-[5-9]*", *_NEWEST_CLAUDE)
-    no_reasoning_models: tuple[str, ...] = ("gpt-[34]*", "*gemini-1.*", "*gemini-2.0*", "*claude-3-[5hos]*")
+    adaptive_thinking_models: tuple[str, ...] | None = None  # these three each set one key of the profiles
+    no_sampling_models: tuple[str, ...] | None = None
+    no_reasoning_models: tuple[str, ...] | None = None
     project: str | None = None  # Google Cloud
     location: str = "global"
 

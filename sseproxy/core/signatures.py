@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from sseproxy.core.errors import ApiError
+from sseproxy.core.jsonsize import check_size
 from sseproxy.core.jsontext import dumps, loads
 from sseproxy.core.model import Thinking
 
@@ -39,8 +41,9 @@ def unseal(value: str | None, text: str = "") -> list[Thinking]:
         try:
             name, _, body = base64.urlsafe_b64decode(value + "==").partition(_VERSION)
             if name == _NAME:
+                check_size(body)
                 thoughts = msgspec.convert(loads(body), list[_Thought])
                 return [Thinking(**msgspec.structs.asdict(thought)) for thought in thoughts]
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, ApiError):
             pass  # a damaged envelope is as good as another provider's signature
     return [Thinking(text=text, signature=value or None)]

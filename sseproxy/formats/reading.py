@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from sseproxy.core.errors import ApiError, bad_request
-from sseproxy.core.jsontext import Json, as_object
-from sseproxy.core.model import Call, Media, Message, Part, Request, Text, text_of
+from sseproxy.core.jsontext import Json, raw_object
+from sseproxy.core.model import Call, Instruction, Media, Message, Part, Request, Text, text_of
+from sseproxy.core.profile import SAMPLING
 
 T = TypeVar("T", bound=msgspec.Struct)
 
-SAMPLING = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
+_USER_DATA = ("input", "output", "arguments", "args", "response", "parameters")  # objects in which null is a value
 _STANDARD_ALPHABET = str.maketrans("-_", "+/")
 
 
@@ -21,8 +22,20 @@ def typed(body: Json, kind: type[T]) -> T:
     try:
         return msgspec.convert(body, kind)
     except msgspec.ValidationError as error:
+        if "got `null`" in str(error) and (filled := _without_nulls(body)) != body:
+            return typed(filled, kind)
         problem, _, path = str(error).partition(" - at `$")
         raise bad_request(path.strip(".`") or "body", f"is not valid: {problem}.") from None
+
+
+def _without_nulls(value: Any, name: str = "") -> Any:
+    """Typed clients write every field that they know, the unset ones as null."""
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    is_schema = name.lower().endswith("schema") and name != "json_schema"  # that one is Chat's wrapper around it
+    if not isinstance(value, dict) or is_schema or name in _USER_DATA:
+        return value
+    return {key: _without_nulls(each, key) for key, each in value.items() if each is not None}
 
 
 def new_request(body: Json, parsed: msgspec.Struct, refused: Collection[str] = ()) -> Request:
@@ -43,10 +56,22 @@ def is_filled(value: Any) -> bool:
 
 def add_system(request: Request, parts: list[Part]) -> None:
     """Providers take only text there, so instructions that hold more become a user's turn."""
-    if all(isinstance(part, Text) for part in parts):
-        request.system.append(text_of(parts))
-    else:
+    if not all(isinstance(part, Text) for part in parts):
         request.messages.append(Message("user", parts))
+    elif request.messages:
+        request.messages.append(Message("user", [Instruction(text=part.text, cache=part.cache) for part in parts]))
+    elif any(part.cache for part in parts):
+        request.system += [part.text for part in parts]
+        request.system_cache |= {part.text: part.cache for part in parts if part.cache}
+    else:
+        request.system.append(text_of(parts))
+
+
+def cache_mark(request: Request, mark: Json | None) -> Json | None:
+    """It counts as dropped until a renderer carries it."""
+    if mark:
+        request.dropped.append("cache_control")
+    return mark
 
 
 def text_only(request: Request, modalities: list[str] | None, field: str) -> None:
@@ -66,6 +91,15 @@ def choose_tools(request: Request, mode: Any, field: str, modes: Mapping[str, st
     if mode not in ("auto", "none", "required"):
         raise untranslatable(field, str(mode))
     request.tool_choice = mode
+
+
+def choose_tool(request: Request, name: str) -> None:
+    """Narrow the choice to a function or, by its name or kind, a hosted tool."""
+    hosted = [tool for tool in request.hosted if name in (tool.name, tool.kind)]
+    if not hosted or any(tool.name == name for tool in request.tools):
+        request.allowed_tools.append(name)
+    else:
+        hosted[0].forced = True
 
 
 def inline(mime: str, data: str, field: str, name: str | None = None) -> Part:
@@ -111,9 +145,8 @@ def mime_of(name: str, usual: str) -> str:
     return usual if usual.startswith("image/") and not guess.startswith("image/") else guess
 
 
-def arguments_of(call: Call) -> Json:
-    """A past call's arguments, for a provider that needs an object."""
-    arguments = as_object(call.text) if call.text.strip() else {}
-    if arguments is None:
-        raise bad_request("arguments", f"of the call to {call.name} are not a JSON object, which the provider needs.")
-    return arguments
+def arguments_of(call: Call) -> Json | msgspec.Raw:
+    """A past call's arguments, for a provider that needs an object. Refusing them would refuse every later turn."""
+    if not call.text.strip():
+        return {}
+    return raw_object(call.text) or {"invalid_arguments": call.text}

@@ -1,5 +1,7 @@
 """Counting a prompt's tokens: by the provider if it can, and otherwise by an estimate."""
 
+import re
+
 from sseproxy.core.errors import ApiError, CallerError, bad_request
 from sseproxy.core.jsontext import Json, dumps
 from sseproxy.formats.interfaces import Classifier, ClientRequest, Destination, Format, Signal, count
@@ -11,10 +13,13 @@ from sseproxy.translate.bodies import Translation, for_provider, neutral
 from sseproxy.translate.estimate import estimate
 
 _NO_COUNTER = (404, 405, 501)
+_NO_COUNTER_FOR_MODEL = re.compile(r"support.{0,40}counting tokens")  # Bedrock's 400
+_COUNT_FIELDS = ("input_tokens", "totalTokens", "inputTokens")  # Bedrock has the last in Anthropic's format too
 
 
 class Count(Operation):
     name = "count"
+    is_billed = False
 
     def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
         return for_provider(asked, client, upstream, to)
@@ -23,13 +28,13 @@ class Count(Operation):
         return CallerError(404, f"The format {upstream.wire.name} has no token counter.")
 
     def classifier(self, plan: ReplyPlan) -> Classifier:
-        return _CountClassifier(plan.upstream.wire.count_field)
+        return _CountClassifier(1)
 
     def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
-        return BodyForwarder if plan.same_family else _Recounter
+        return _Recounter
 
     def stand_in(self, asked: ClientRequest, client: Format, failure: ApiError, status: int | None) -> Json | None:
-        if failure.status not in _NO_COUNTER and status != 200:
+        if failure.status not in _NO_COUNTER and status != 200 and not _NO_COUNTER_FOR_MODEL.search(failure.message):
             return None
         try:
             return {client.wire.count_field: estimate(neutral(asked, client))}
@@ -38,19 +43,18 @@ class Count(Operation):
 
 
 class _CountClassifier(Classifier):
-    def __init__(self, field: str) -> None:
-        super().__init__(1)
-        self._field = field
-
     def frame(self, data: Json) -> Signal:
         return Signal.ERROR
 
     def body(self, data: Json) -> Signal:
-        return Signal.LAST if self._field in data else Signal.END
+        return Signal.LAST if data.keys() & _COUNT_FIELDS else Signal.END
 
 
-class _Recounter(Converter):
+class _Recounter(BodyForwarder):
     """A token count in the client's words."""
 
     def end(self, frame: Frame | None, data: Json | None) -> bytes:
-        return dumps({self.plan.client.wire.count_field: count(data, self.plan.upstream.wire.count_field)})
+        field = self.plan.client.wire.count_field
+        if self.plan.same_family and field in (data or ()):
+            return super().end(frame, data)
+        return dumps({field: max(count(data, name) for name in _COUNT_FIELDS)})

@@ -1,6 +1,7 @@
 """A conversation's body for one provider: the client's own with few edits, or a translation of it."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import Struct
 
@@ -8,10 +9,15 @@ from sseproxy.core.errors import bad_request
 from sseproxy.core.events import Editor
 from sseproxy.core.jsontext import Json
 from sseproxy.core.model import Request
-from sseproxy.core.patterns import matches
 from sseproxy.core.signatures import is_sealed
 from sseproxy.formats.interfaces import ClientRequest, Destination, Format, Wire, plain
+from sseproxy.formats.registry import FORMATS
+from sseproxy.translate.editors.call_ids import FreshCallIds
+from sseproxy.translate.editors.stops import Stops, check_stops
+from sseproxy.translate.editors.think_tags import ThinkTags
+from sseproxy.translate.fitting import fit
 from sseproxy.translate.history import tidy
+from sseproxy.translate.hosted import refuse_unserved_search
 from sseproxy.translate.names import Aliases
 
 
@@ -22,21 +28,23 @@ class Translation(Struct, frozen=True):
 
 
 def for_provider(asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
-    if client.wire.family == upstream.wire.family:
+    if client.wire.family == upstream.wire.family and not client.wire.spelled_in(asked.fields):
         return _forwarded(asked, upstream.wire, to)
     return _translated(asked, client, upstream, to)
 
 
 def neutral(asked: ClientRequest, client: Format) -> Request:
-    return client.parse({name: plain(value) for name, value in asked.fields.items()})
+    spelling = FORMATS[name] if (name := client.wire.spelled_in(asked.fields)) else client
+    return spelling.parse({name: plain(value) for name, value in asked.fields.items()})
 
 
 def merged(body: Json, extra: Json) -> Json:
-    """A table in `extra` adds to the object of the same name."""
+    """A table in `extra` adds to the object of the same name, unless it gives that another `type`."""
     body = dict(body)
     for name, value in extra.items():
         before = plain(body.get(name)) if isinstance(value, dict) else None
-        body[name] = merged(before, value) if isinstance(before, dict) else value
+        adds = isinstance(before, dict) and value.get("type") in (None, before.get("type"))
+        body[name] = merged(before, value) if before and adds else value
     return body
 
 
@@ -58,10 +66,14 @@ def _translated(asked: ClientRequest, client: Format, upstream: Format, to: Dest
     tidy(request, to.issuer)
     aliases = Aliases(upstream.wire, to)
     aliases.apply(request)
-    request.max_tokens = request.max_tokens or None  # some clients write 0 for "not set"
-    if request.max_tokens and (cap := to.quirks.output_cap(to.model)):
-        request.max_tokens = min(request.max_tokens, cap)
-    if matches(to.model, to.quirks.no_sampling_models):
-        request.sampling = request.take_sampling("seed")
+    editors = fit(request, to.profile)
     body = upstream.render(request, to)
-    return Translation(body, list(dict.fromkeys(request.dropped)), (aliases.restorer,))
+    refuse_unserved_search(request)
+    if request.stop and to.operation == "generate":
+        check_stops(request.stop, request.stop_field)
+        editors.insert(0, partial(Stops, request.stop))
+    if to.quirks.think_tags:
+        editors.insert(0, partial(ThinkTags, to.issuer))
+    if aliases.past_ids:
+        editors.append(partial(FreshCallIds, aliases.past_ids))
+    return Translation(body, list(dict.fromkeys(request.dropped)), (*editors, aliases.restorer))

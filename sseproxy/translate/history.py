@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 
 from sseproxy.core.errors import CallerError, bad_request
 from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, qualified
+from sseproxy.translate.hosted import settle_hosted
 from sseproxy.translate.packed import unpacked
 
 NO_RESULT = "No result was given for this call."
@@ -26,6 +27,10 @@ def tidy(request: Request, issuer: str) -> None:
             turn.parts = _answered(calls, turn.parts)
         calls = [part for part in turn.parts if isinstance(part, Call)]
     request.messages = turns
+    request.tools = [tool for tool in request.tools if request.offered.get(qualified(tool.namespace, tool.name), True)]
+    request.hosted = [tool for tool in request.hosted if request.offered.get(tool.name, True)]
+    request.stop = [sequence for sequence in request.stop if sequence]
+    settle_hosted(request)
     _settle_tools(request)
 
 
@@ -71,7 +76,7 @@ def _answered(calls: list[Call], parts: list[Part]) -> list[Part]:
             rest.append(part)
         elif waiting[part.id]:
             result = waiting[part.id].popleft()
-            result.parts, result.is_error = _result_parts(part), part.is_error
+            result.parts, result.is_error, result.cache = _result_parts(part), part.is_error, part.cache
         else:
             rest += [Text(text=f"Result of {part.name or 'a tool call'}:"), *_result_parts(part)]
     return [*results, *rest]

@@ -2,28 +2,26 @@
 
 import re
 from collections import Counter
-from hashlib import sha256
-from string import ascii_letters, digits
 
 from msgspec.structs import replace
 
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event
 from sseproxy.core.model import Call, Request, Result, Tool, qualified
 from sseproxy.core.patterns import matches
+from sseproxy.formats.ids import SHORT_ID, digest
 from sseproxy.formats.interfaces import Destination, Wire
 
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 _NAMED_ID = r"functions\.[\w.-]+:\d+"
-_ALPHABET = ascii_letters + digits
 
 
 class Aliases:
     def __init__(self, wire: Wire, to: Destination) -> None:
         self._wire, self._short_ids = wire, to.quirks.short_call_ids
-        self._legal_id = _SHORT_ID if self._short_ids else wire.call_id
+        self._legal_id = SHORT_ID if self._short_ids else wire.call_id
         if matches(to.model, to.quirks.named_call_id_models):
             self._legal_id = re.compile(f"{self._legal_id.pattern}|{_NAMED_ID}", self._legal_id.flags)
         self._originals: dict[str, Tool] = {}
+        self.past_ids: set[str] = set()  # as the client knows them
 
     def apply(self, request: Request) -> None:
         """Rename in a tidy request, where results follow their calls in order."""
@@ -45,6 +43,7 @@ class Aliases:
                 seen.clear()
             for call in calls:
                 seen[call.id] += 1
+                self.past_ids.add(call.id)
                 alias = self._name(qualified(call.namespace, call.name))
                 self._originals.setdefault(alias, Tool(name=call.name, namespace=call.namespace))
                 call.id, call.name = self._id(call.id, seen[call.id]), alias
@@ -56,13 +55,13 @@ class Aliases:
         if self._wire.tool_name.fullmatch(name):
             return name
         readable = re.sub(r"[^\w-]", "_", name[:25] + name[25:][-25:], flags=re.ASCII)
-        return f"{'' if readable[:1].isalpha() else '_'}{readable}_{_digest(name, 12)}"
+        return f"{'' if readable[:1].isalpha() else '_'}{readable}_{digest(name, 12)}"
 
     def _id(self, call_id: str, occurrence: int) -> str:
         if occurrence == 1 and self._legal_id.fullmatch(call_id):
             return call_id
         original = f"{occurrence}:{call_id}"
-        return _digest(original, 9) if self._short_ids else f"call_{_digest(original, 24)}"
+        return digest(original, 9) if self._short_ids else f"call_{digest(original, 24)}"
 
 
 class _NameRestorer(Editor):
@@ -85,8 +84,3 @@ class _NameRestorer(Editor):
         text = (call.input or {}).get("input")
         call = replace(call, text=text) if isinstance(text, str) else call
         return [Delta(call.text), BlockEnd(call)]
-
-
-def _digest(text: str, length: int) -> str:
-    digest = sha256(text.encode(errors="surrogatepass")).digest()
-    return "".join(_ALPHABET[byte % len(_ALPHABET)] for byte in digest[:length])

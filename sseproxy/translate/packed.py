@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sseproxy.core.errors import ApiError
+from sseproxy.core.jsonsize import check_size
 from sseproxy.core.jsontext import as_text, loads
 from sseproxy.core.model import Media, Part, Text
 from sseproxy.formats.reading import attached, inline, linked
@@ -19,6 +20,7 @@ def unpacked(part: Part) -> list[Part]:
         return [linked(part.text, "", _WHERE)]
     if part.text.startswith("[") and ("base64" in part.text or '"mimeType"' in part.text):
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError, ApiError):
+            check_size(part.text.encode(errors="replace"))
             parts = list(map(_part, loads(part.text)))
             if any(isinstance(each, Media) for each in parts):
                 return parts

@@ -86,8 +86,8 @@ def test_a_chat_server_gets_one_leading_system_message():
     fields = spell("responses", [GO]) | {"instructions": "Be brief."}
     fields["input"] += [{"role": "developer", "content": "Use French."}, {"role": "user", "content": "Now."}]
     assert through("responses", "openai", fields).sent["messages"] == [
-        {"role": "system", "content": "Be brief.\n\nUse French."},
-        {"role": "user", "content": "Go.\n\nNow."},
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Go.\n\nUse French.\n\nNow."},
     ]
 
 
@@ -95,7 +95,7 @@ def test_claude_codes_system_turns_stay_and_its_billing_line_goes():
     fields = spell("anthropic", [System("x-anthropic-billing-header: cch=1"), System("Be brief."), GO])
     fields["messages"].append({"role": "system", "content": "Use French."})
     trip = through("anthropic", "openai", fields)
-    assert heard("openai", trip.sent) == [System("Be brief.\n\nUse French."), GO]
+    assert heard("openai", trip.sent) == [System("Be brief."), User("Go.\n\nUse French.")]
     assert trip.dropped == ["x-anthropic-billing-header"]
 
 

@@ -191,7 +191,10 @@ def test_a_thinking_budget_fits_under_the_output_limit_or_thinking_is_off():
 
 def test_a_newer_claude_gets_adaptive_thinking():
     sent = through("openai", "anthropic", effort("openai", "low"), model="claude-opus-4-7").sent
-    assert (sent["thinking"], sent["output_config"]) == ({"type": "adaptive"}, {"effort": "low"})
+    assert (sent["thinking"], sent["output_config"]) == (
+        {"type": "adaptive", "display": "summarized"},
+        {"effort": "low"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -263,28 +266,31 @@ def test_other_chat_servers_spellings_are_understood():
 
 MARKED = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
 HINTS = [
-    (
-        "openai",
-        {"logprobs": True, "top_logprobs": 2, "logit_bias": {"7": 1}},
-        ["logprobs", "top_logprobs", "logit_bias"],
-    ),
+    ("openai", {"logprobs": True, "top_logprobs": 2, "logit_bias": {}}, ["logprobs", "top_logprobs", "logit_bias"]),
     ("openai", {"modalities": ["text", "audio"], "audio": {"voice": "alloy"}}, ["audio", "modalities: audio"]),
     ("openai", {"user": "u", "made_up": 1, "unset": None, "n": 1}, ["user", "made_up"]),
-    ("openai", {"web_search_options": {"search_context_size": "low"}}, ["web_search_options"]),
+    ("openai", declare("openai", {"a": SCHEMA}) | {"web_search_options": {}}, ["web_search_options: web_search"]),
     ("responses", {"top_logprobs": 2, "text": {"verbosity": "low"}}, ["top_logprobs", "text.verbosity"]),
-    ("responses", {"tools": [{"type": "web_search"}], "previous_response_id": None}, ["tools[0]: web_search"]),
+    (
+        "responses",
+        {"tools": [{"type": "web_search"}, {"type": "function", "name": "a"}], "previous_response_id": None},
+        ["tools[0]: web_search"],
+    ),
     ("anthropic", {"metadata": {"user_id": "u"}, "system": MARKED}, ["metadata", "cache_control"]),
     ("anthropic", {"tools": [{"name": "a", "input_schema": SCHEMA, "defer_loading": True}]}, ["tools.defer_loading"]),
     (
         "anthropic",
-        {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
+        {"tools": [{"type": "web_search_20250305", "name": "web_search"}, {"name": "a"}]},
         ["tools[0]: web_search_20250305"],
     ),
     ("gemini", generation(responseLogprobs=True, logprobs=2), ["responseLogprobs", "logprobs"]),
     ("gemini", generation(responseModalities=["TEXT", "IMAGE"]), ["generationConfig.responseModalities: image"]),
     (
         "gemini",
-        {"safetySettings": [], "tools": [{"googleSearch": {}, "urlContext": None}]},
+        {
+            "safetySettings": [],
+            "tools": [{"googleSearch": {}, "urlContext": None, "functionDeclarations": [{"name": "a"}]}],
+        },
         ["safetySettings", "tools[0]: googleSearch"],
     ),
 ]
@@ -316,15 +322,15 @@ REFUSED = [
     ("openai", "anthropic", user({"type": "hologram"}), "messages[0].content[0]"),
     ("openai", "anthropic", user({"type": "text", "text": 7}), "messages[0].content[0].text"),
     ("openai", "anthropic", {"temperature": "warm"}, "temperature"),
-    ("openai", "responses", {"stop": "END"}, "stop"),
-    ("openai", "gemini", {"stop": list("abcdef")}, "stop"),
+    ("openai", "anthropic", {"logit_bias": {"7": 1}}, "logit_bias"),
+    ("openai", "responses", {"stop": "x" * 257}, "stop"),
     ("responses", "openai", {"previous_response_id": "resp_1"}, "previous_response_id"),
     ("responses", "openai", {"conversation": {"id": "conv_1"}}, "conversation"),
     ("responses", "openai", {"background": True}, "background"),
     ("responses", "openai", {"input": [{"id": "msg_1"}]}, "input[0]"),
-    ("responses", "openai", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
-    ("responses", "openai", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
-    ("anthropic", "openai", {"stop_sequences": list("abcde")}, "stop_sequences"),
+    ("responses", "openai", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tools[0]"),
+    ("responses", "openai", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools[0]"),
+    ("anthropic", "openai", {"stop_sequences": list("abcde") * 13}, "stop_sequences"),
     ("anthropic", "openai", {"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
     (
         "anthropic",
@@ -337,7 +343,7 @@ REFUSED = [
     ("gemini", "openai", generation(candidateCount=2), "generationConfig.candidateCount"),
     ("gemini", "openai", generation(responseModalities=["AUDIO"]), "generationConfig.responseModalities"),
     ("gemini", "openai", {"contents": [{"parts": [STORED]}]}, "contents[0].parts[0]"),
-    ("gemini", "responses", generation(stopSequences=["END"]), "generationConfig.stopSequences"),
+    ("gemini", "responses", generation(stopSequences=["END"] * 65), "generationConfig.stopSequences"),
 ]
 
 

@@ -44,18 +44,10 @@ HINTS_BY_FIELD = {
     for setting in SETTINGS.values()
     for field in setting.fields
 }
-_GROUPS = frozenset(  # the objects that hold settings, so never a message or a schema
-    [
-        "request",
-        "generationConfig",
-        "thinkingConfig",
-        "reasoning",
-        "thinking",
-        "output_config",
-        "inferenceConfig",
-        "additionalModelRequestFields",
-    ]
-)
+_GROUPS = {  # the objects that hold settings, so never a message or a schema
+    "request", "generationConfig", "thinkingConfig", "reasoning", "thinking", "output_config", "inferenceConfig",
+    "additionalModelRequestFields",
+}  # fmt: skip
 
 
 def settings_in(body: Json, skipped: Collection[str]) -> Iterator[tuple[str, Any]]:

@@ -42,7 +42,7 @@ class Hints:
 
     def applied(self, body: Json, headers: dict[str, str], plan: ReplyPlan, client_betas: str | None) -> Json:
         """The body to send. It takes over `body` and `headers`, and lists in `dropped` all that it changed."""
-        self._plan, self._translated = plan, not plan.same_family
+        self._plan, self._translated = plan, plan.client.wire.family != plan.upstream.wire.family
         self._own = () if self._translated else plan.asked.fields.keys()
         self.dropped = []
         for change in self._changes:

@@ -7,11 +7,22 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from sseproxy.core.jsontext import Json, as_text
-from sseproxy.core.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool
+from sseproxy.core.model import Call, Hosted, JsonOutput, Message, Part, Request, Result, Text, Tool, WebSearch
 from sseproxy.core.signatures import unseal
-from sseproxy.formats.reading import add_system, choose_tools, inline, linked, new_request, typed, untranslatable
+from sseproxy.formats.reading import (
+    add_system,
+    cache_mark,
+    choose_tool,
+    choose_tools,
+    inline,
+    linked,
+    new_request,
+    typed,
+    untranslatable,
+)
 
 _BILLING_BLOCK = "x-anthropic-billing-header"  # differs in every request, which defeats prompt caches
+_FUNCTION = (None, "custom")
 
 
 class _Source(Struct):
@@ -25,7 +36,7 @@ class _Source(Struct):
 class _Block(Struct):
     type: str
     text: str = ""
-    cache_control: Any = None
+    cache_control: Json | None = None
     source: _Source | str | None = None
     title: str | None = None
     context: str | None = None
@@ -39,11 +50,14 @@ class _Block(Struct):
     thinking: str | None = None
     signature: str | None = None
     data: str | None = None
+    tool: _ToolChange | None = None
 
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | list[_Block] = ""
+    clear_at: str | None = None  # these two on a system message
+    output_config: _Output | None = None
 
 
 class _Tool(Struct):
@@ -52,6 +66,16 @@ class _Tool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    cache_control: Json | None = None
+    allowed_domains: list[str] | None = None  # from here on a web search's
+    blocked_domains: list[str] | None = None
+    user_location: Json | None = None
+    max_uses: int | None = None
+
+
+class _ToolChange(Struct):
+    name: str = ""
+    definition: _Tool | None = None
 
 
 class _Choice(Struct):
@@ -60,8 +84,8 @@ class _Choice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct):
-    type: str
+class ThinkingConfig(Struct):
+    type: str = "enabled"
     budget_tokens: int | None = None
 
 
@@ -84,7 +108,7 @@ class _Body(Struct):
     top_p: float | None = None
     top_k: int | None = None
     stop_sequences: list[str] | None = None
-    thinking: _Thinking | None = None
+    thinking: ThinkingConfig | None = None
     output_config: _Output | None = None
     output_format: _Format | None = None
 
@@ -97,34 +121,70 @@ def parse(data: Json) -> Request:
             request.dropped.append(_BILLING_BLOCK)
             part.text = part.text.partition("\n")[2]
         add_system(request, [part])
-    for index, message in enumerate(body.messages):
-        parts = _parts(request, message.content, f"messages[{index}].content")
-        if message.role == "system":
-            add_system(request, parts)
-        else:
-            request.messages.append(Message(message.role, parts))
     for index, tool in enumerate(body.tools or ()):
-        if tool.type in (None, "custom"):
-            declared = Tool(name=tool.name, description=tool.description, schema=tool.input_schema, strict=tool.strict)
-            request.tools.append(declared)
+        _declare(request, tool, f"tools[{index}]")
+        if tool.type in _FUNCTION:
             request.dropped += [f"tools.{name}" for name in data["tools"][index] if name not in _Tool.__struct_fields__]
-        else:
-            request.dropped.append(f"tools[{index}]: {tool.type}")
+    output = body.output_config or _Output()
+    request.effort = output.effort
+    _history(request, body.messages)
     if choice := body.tool_choice:
-        choose_tools(request, choice.type, "tool_choice", {"any": "required", "tool": "required"})
-        request.allowed_tools = [choice.name] if choice.name else []
+        read_choice(request, choice.type, choice.name)
         request.parallel_calls = False if choice.disable_parallel_tool_use else None
     request.max_tokens = body.max_tokens
     request.stop, request.stop_field = body.stop_sequences or [], "stop_sequences"
-    output = body.output_config or _Output()
     if wanted := output.format or body.output_format:
         request.json_output = JsonOutput(schema=wanted.schema)
-    request.effort = "high" if output.effort in ("xhigh", "max") else output.effort
-    if body.thinking and body.thinking.type == "disabled":
-        request.dropped.append("thinking")  # many models refuse to be told not to think
-    elif body.thinking:
-        request.budget = body.thinking.budget_tokens or -1
+    read_thinking(request, body.thinking)
     return request
+
+
+def read_choice(request: Request, kind: str, name: str | None) -> None:
+    choose_tools(request, kind, "tool_choice", {"any": "required", "tool": "required"})
+    if name:
+        choose_tool(request, name)
+
+
+def read_thinking(request: Request, thinking: ThinkingConfig | None) -> None:
+    if thinking and thinking.type == "disabled":
+        request.dropped.append("thinking")  # many models refuse to be told not to think
+    elif thinking:
+        request.budget = thinking.budget_tokens or -1
+
+
+def read_content(request: Request, message: Json, where: str) -> list[Part]:
+    """For another format's message that holds these blocks."""
+    return _parts(request, typed(message | {"role": "user"}, _Message).content, where)
+
+
+def _declare(request: Request, tool: _Tool, where: str) -> None:
+    if tool.type in _FUNCTION:
+        declared = Tool(name=tool.name, description=tool.description, schema=tool.input_schema, strict=tool.strict)
+        declared.cache = cache_mark(request, tool.cache_control)
+        request.tools.append(declared)
+        return
+    hosted = Hosted(field=where, kind=str(tool.type), name=tool.name)
+    if hosted.kind.startswith("web_search"):
+        hosted.search = WebSearch(
+            allowed_domains=tool.allowed_domains,
+            blocked_domains=tool.blocked_domains,
+            location=tool.user_location,
+            max_uses=tool.max_uses,
+        )
+    request.hosted.append(hosted)
+
+
+def _history(request: Request, messages: list[_Message]) -> None:
+    last_user = next((index for index in reversed(range(len(messages))) if messages[index].role == "user"), -1)
+    for index, message in enumerate(messages):
+        parts = _parts(request, message.content, f"messages[{index}].content")
+        if message.role != "system":
+            request.messages.append(Message(message.role, parts))
+            continue
+        if message.clear_at != "next_user_message" or index > last_user:
+            add_system(request, parts)
+        if message.output_config:
+            request.effort = message.output_config.effort or request.effort
 
 
 def _parts(request: Request, content: str | list[_Block] | Json | None, where: str) -> list[Part]:
@@ -132,12 +192,12 @@ def _parts(request: Request, content: str | list[_Block] | Json | None, where: s
         return [Text(text=content if isinstance(content, str) else as_text(content))] if content else []
     parts: list[Part] = []
     for index, block in enumerate(content):
-        if block.cache_control:
-            request.dropped.append("cache_control")
         if block.type == "text":
             parts.append(Text(text=block.text))
         else:
             parts += _block(request, block, f"{where}[{index}]")
+        if block.cache_control and parts:
+            parts[-1].cache = cache_mark(request, block.cache_control)
     return parts
 
 
@@ -147,13 +207,25 @@ def _block(request: Request, block: _Block, where: str) -> list[Part]:
         return [Call(id=block.id, name=block.name, text=as_text(block.input or {}))]
     if kind == "tool_result":
         parts = _parts(request, block.content, f"{where}.content")
-        return [Result(id=block.tool_use_id, parts=parts, is_error=bool(block.is_error))]
+        return [
+            Result(
+                id=block.tool_use_id,
+                parts=parts,
+                is_error=bool(block.is_error),
+                cache=parts[-1].cache if parts else None,
+            )
+        ]
     if kind in ("thinking", "redacted_thinking"):
         return [*unseal(block.signature or block.data, block.thinking or "")]
     if kind in ("image", "document") and isinstance(block.source, _Source):
         return _attachment(request, block, block.source, where)
     if kind == "tool_reference":
         return [Text(text=f"The tool {block.tool_name} is available.")]
+    if kind in ("tool_addition", "tool_removal") and (change := block.tool):
+        if change.definition:
+            _declare(request, change.definition, where)
+        request.offered[change.definition.name if change.definition else change.name] = kind == "tool_addition"
+        return []
     if kind in ("search_result", "compaction"):
         heading = [Text(text=line) for line in (block.title, block.source) if isinstance(line, str)]
         return [*heading, *_parts(request, block.content, f"{where}.content")]

@@ -1,20 +1,20 @@
 """The neutral request, for an Anthropic provider."""
 
-from typing import Any
-
 from sseproxy.core.jsontext import Json, present
-from sseproxy.core.model import JSON_ONLY, Call, Media, Message, Part, Request, Result, Thinking, Tool
-from sseproxy.core.patterns import matches
-from sseproxy.formats.anthropic.wire import MIN_BUDGET, needs_signed_thinking
+from sseproxy.core.model import JSON_ONLY, Call, Media, Message, Part, Request, Result, Thinking, Tool, WebSearch
+from sseproxy.formats.anthropic.wire import MIN_BUDGET, can_think
 from sseproxy.formats.interfaces import Destination
 from sseproxy.formats.reading import arguments_of, untranslatable
+from sseproxy.formats.schemas import in_subset, without_top_union
 
 MAX_TEMPERATURE = 1.0
+MAX_STOPS = 8191
 
 
 def render(request: Request, to: Destination) -> Json:
     request.drop_unsigned_thoughts()
     request.drop_strict_and_detail()
+    search = request.take_search("allowed_domains", "blocked_domains", "location", "max_uses")
     system, output = list(request.system), request.json_output
     if output and not output.schema:
         system.append(JSON_ONLY)
@@ -25,15 +25,21 @@ def render(request: Request, to: Destination) -> Json:
         tools=list(map(_tool, request.tools)) or None,
         tool_choice=_tool_choice(request),
     )
+    if search:
+        body["tools"] = [*body.get("tools", ()), _search_tool(search)]
+        if search.forced:
+            body["tool_choice"] = {"type": "tool", "name": "web_search"}
     last = body["messages"][-1]
     if last["role"] == "assistant" and last["content"][-1]["type"] == "text":
         last["content"][-1]["text"] = last["content"][-1]["text"].rstrip()  # a prefill may not end on space
     if to.operation == "count":
         return body
     body["max_tokens"] = request.max_tokens or _default_limit(request, to)
-    body |= present(stop_sequences=request.stop or None) | _thinking(request, to, body)
+    if not any(map(str.isspace, request.stop)):  # which Claude refuses
+        body |= present(stop_sequences=request.take_stops(MAX_STOPS))
+    body |= _thinking(request, to, body)
     if output and output.schema:
-        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": _closed(output.schema)}
+        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": in_subset(output.schema)}
     body |= _sampling(request, "thinking" in body)
     if to.quirks.cache_marks:
         _mark_for_cache(body)
@@ -42,17 +48,19 @@ def render(request: Request, to: Destination) -> Json:
 
 def _default_limit(request: Request, to: Destination) -> int:
     limit = to.quirks.default_output_tokens + max(request.as_budget() or 0, 0)
-    return min(limit, to.quirks.output_cap(to.model) or limit)
+    return min(limit, to.profile.max_output_tokens or limit)
 
 
 def _thinking(request: Request, to: Destination, body: Json) -> Json:
+    if request.tool_choice == "required" and to.profile.forced_tools == "without_thinking":
+        return {"thinking": {"type": "disabled"}}
     if not (budget := request.as_budget()):
         return {}
-    able = not matches(to.model, to.quirks.no_reasoning_models)
-    if able and request.tool_choice != "required" and not needs_signed_thinking(body["messages"]):
-        if matches(to.model, to.quirks.adaptive_thinking_models):
-            effort = {"minimal": "low", "xhigh": "high"}.get(request.as_effort() or "", request.as_effort())
-            return present(thinking={"type": "adaptive"}, output_config=effort and {"effort": effort})
+    if can_think(body):
+        if to.profile.thinking == "adaptive":
+            effort = "low" if request.as_effort() == "minimal" else request.as_effort()
+            thinking = {"type": "adaptive", "display": "summarized"}  # or the reasoning comes back without its text
+            return present(thinking=thinking, output_config=effort and {"effort": effort})
         if (limit := body["max_tokens"]) > MIN_BUDGET:
             budget = budget if 0 < budget < limit else limit // 2
             return {"thinking": {"type": "enabled", "budget_tokens": max(budget, MIN_BUDGET)}}
@@ -72,21 +80,6 @@ def _sampling(request: Request, thinking: bool) -> Json:
     return request.take_sampling("temperature", "top_k")
 
 
-def _closed(schema: Any) -> Any:
-    """An output schema is refused unless each object rules out further properties."""
-    if isinstance(schema, list):
-        return list(map(_closed, schema))
-    if not isinstance(schema, dict):
-        return schema
-    closed = {"additionalProperties": False} | schema if schema.get("properties") else dict(schema)
-    for name, value in schema.items():
-        if name in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            closed[name] = {key: _closed(each) for key, each in value.items()}
-        elif name in ("items", "prefixItems", "anyOf", "oneOf"):
-            closed[name] = _closed(value)
-    return closed
-
-
 def _mark_for_cache(body: Json) -> None:
     """Mark the fixed prefix, and the last two user turns: the earlier reads what the last request wrote."""
     turns = [message["content"] for message in body["messages"] if message["role"] == "user"]
@@ -96,8 +89,19 @@ def _mark_for_cache(body: Json) -> None:
 
 
 def _tool(tool: Tool) -> Json:
-    schema = (tool.schema or {"properties": {}}) | {"type": "object"}
+    schema = without_top_union(tool.schema or {"properties": {}}) | {"type": "object"}
     return present(name=tool.name, description=tool.description, input_schema=schema)
+
+
+def _search_tool(search: WebSearch) -> Json:
+    return present(
+        type="web_search_20250305",
+        name="web_search",
+        allowed_domains=search.allowed_domains or None,
+        blocked_domains=search.blocked_domains or None,
+        user_location=search.location,
+        max_uses=search.max_uses,
+    )
 
 
 def _tool_choice(request: Request) -> Json | None:

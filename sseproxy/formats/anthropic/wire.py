@@ -6,6 +6,7 @@ from typing import Any
 
 from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Json
+from sseproxy.core.profile import SAMPLING
 from sseproxy.core.quirks import Quirks
 from sseproxy.formats.interfaces import VERSION, Wire, count, plain, value_of
 
@@ -41,6 +42,24 @@ class AnthropicWire(Wire):
         if cap and count(thinking := value_of(body, "thinking", dict, "an object"), "budget_tokens") >= cap:
             body["thinking"] = thinking | {"budget_tokens": cap - 1} if cap > MIN_BUDGET else {"type": "disabled"}
 
+    def apply_quirks(self, body: Json, quirks: Quirks) -> list[str]:
+        """Thinking that `extra_body` turns on must suit the rest of each request."""
+        if "thinking" not in quirks.extra_body or not isinstance(thinking := body["thinking"], dict):
+            return []
+        if thinking.get("type") == "disabled":
+            return []
+        limit, budget = value_of(body, "max_tokens", int, "a whole number"), count(thinking, "budget_tokens")
+        if (limit and budget and limit <= MIN_BUDGET) or not can_think(body):
+            del body["thinking"]
+            return ["thinking"]
+        dropped = [name for name in SAMPLING if name not in quirks.extra_body and name in body]
+        for name in dropped:
+            del body[name]
+        if limit and budget >= limit:
+            body["thinking"] = thinking | {"budget_tokens": max(limit // 2, MIN_BUDGET)}
+            dropped.append("thinking budget above the limit")
+        return dropped
+
     def drop_reasoning(self, body: Json, is_foreign: Callable[[Any], bool]) -> bool:
         messages, found = plain(body["messages"]), False
         for message in messages:
@@ -73,6 +92,11 @@ class AnthropicWire(Wire):
     def model_list(self, entries: list[Json]) -> Json:
         ids = [entry["id"] for entry in entries] or [None]
         return {"data": entries, "has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+
+
+def can_think(body: Json) -> bool:
+    forced = (value_of(body, "tool_choice", dict, "an object") or {}).get("type") in ("any", "tool")
+    return not forced and not needs_signed_thinking(plain(body["messages"]))
 
 
 def needs_signed_thinking(messages: list[Json]) -> bool:

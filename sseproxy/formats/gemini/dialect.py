@@ -5,7 +5,9 @@ from typing import Any
 
 from sseproxy.core.jsontext import Json, present
 
-_USER_DATA = frozenset(("args", "response", "parameters", "labels", "properties", "defs", "example", "default"))
+_USER_DATA = frozenset(
+    ("args", "response", "parameters", "schema", "labels", "properties", "defs", "example", "default")
+)
 _LISTS = frozenset(("contents", "parts", "tools", "functionDeclarations"))  # one item may stand alone
 _WHOLE_NUMBERS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
 

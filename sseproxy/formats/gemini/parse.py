@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import Struct
 
 from sseproxy.core.jsontext import Json, as_text, present, without
-from sseproxy.core.model import Call, JsonOutput, Message, Part, Request, Result, Text, Tool
+from sseproxy.core.model import Call, Hosted, JsonOutput, Message, Part, Request, Result, Text, Tool, WebSearch
+from sseproxy.core.profile import EFFORTS
 from sseproxy.core.signatures import is_sealed, unseal
 from sseproxy.formats.gemini.dialect import camel_case, either_schema
 from sseproxy.formats.gemini.wire import counted
@@ -24,6 +25,7 @@ from sseproxy.formats.reading import (
 )
 
 _MODES = {"AUTO": "auto", "VALIDATED": "auto", "MODE_UNSPECIFIED": "auto", "ANY": "required", "NONE": "none"}
+_SEARCHES = ("googleSearch", "googleSearchRetrieval", "enterpriseWebSearch")
 _STORED = "https://generativelanguage.googleapis.com/"
 
 
@@ -71,7 +73,12 @@ class _Declaration(_Camel):
     parameters_json_schema: Json | None = None
 
 
+class _Search(_Camel):
+    exclude_domains: list[str] | None = None
+
+
 class _Tool(_Camel):
+    google_search: _Search | None = None
     function_declarations: list[_Declaration] | None = None
 
 
@@ -90,6 +97,15 @@ class _Thinking(_Camel):
     include_thoughts: bool | None = None
 
 
+class _TextFormat(_Camel):
+    mime_type: str | None = None
+    schema: Json | None = None
+
+
+class _Format(_Camel):
+    text: _TextFormat | None = None
+
+
 class _Generation(_Camel):
     max_output_tokens: int | None = None
     temperature: float | None = None
@@ -104,6 +120,7 @@ class _Generation(_Camel):
     response_mime_type: str | None = None
     response_schema: Json | None = None
     response_json_schema: Json | None = None
+    response_format: list[_Format] | _Format | None = None
     thinking_config: _Thinking | None = None
 
 
@@ -127,8 +144,11 @@ def parse(data: Json) -> Request:
     for index, content in enumerate(body.contents):
         history.add(content, f"contents[{index}]")
     for index, tool in enumerate(body.tools or ()):
-        hosted = without(present(**data["tools"][index]), "functionDeclarations")
-        request.dropped += [f"tools[{index}]: {kind}" for kind in hosted]
+        for kind in without(present(**data["tools"][index]), "functionDeclarations"):
+            search = WebSearch(blocked_domains=(tool.google_search or _Search()).exclude_domains)
+            request.hosted.append(
+                Hosted(field=f"tools[{index}]", kind=kind, search=search if kind in _SEARCHES else None)
+            )
         for each in tool.function_declarations or ():
             schema = either_schema(each.parameters_json_schema, each.parameters)
             request.tools.append(Tool(name=each.name, description=each.description, schema=schema))
@@ -144,22 +164,35 @@ def _generation(request: Request, config: _Generation) -> None:
     if (config.candidate_count or 1) > 1:
         raise untranslatable("generationConfig.candidateCount", "above 1")
     text_only(request, config.response_modalities, "generationConfig.responseModalities")
-    if config.response_mime_type not in (None, "", "text/plain", "application/json"):
-        raise untranslatable("generationConfig.responseMimeType", config.response_mime_type)
-    schema = either_schema(config.response_json_schema, config.response_schema)
-    if schema or config.response_mime_type == "application/json":
-        request.json_output = JsonOutput(schema=schema)
+    _output(request, config)
     if config.top_k is not None:
         request.sampling["top_k"] = round(config.top_k)  # Google's SDK sends 40.0
     request.max_tokens = config.max_output_tokens
     request.stop, request.stop_field = config.stop_sequences or [], "generationConfig.stopSequences"
     thinking = config.thinking_config or _Thinking()
     level = (thinking.thinking_level or "").lower()
-    request.effort = level if level in ("minimal", "low", "medium", "high") else None
+    request.effort = level if level in EFFORTS else None
     if thinking.thinking_budget == 0:
         request.dropped.append("thinkingBudget")  # many models refuse to be told not to think
     else:
         request.budget = thinking.thinking_budget or (-1 if thinking.include_thoughts else None)
+
+
+def _output(request: Request, config: _Generation) -> None:
+    field, mime = "generationConfig.responseMimeType", config.response_mime_type
+    schema = either_schema(config.response_json_schema, config.response_schema)
+    if given := config.response_format:
+        field = "generationConfig.responseFormat"
+        if not (
+            text := next((each.text for each in (given if isinstance(given, list) else [given]) if each.text), None)
+        ):
+            raise untranslatable(field, "without text")
+        mime, schema = text.mime_type or mime, either_schema(text.schema, None) or schema
+    spelled = (mime or "text/plain").lower().replace("_", "/")  # `responseFormat` has APPLICATION_JSON
+    if spelled not in ("text/plain", "application/json"):
+        raise untranslatable(field, str(mime))
+    if schema or spelled == "application/json":
+        request.json_output = JsonOutput(schema=schema)
 
 
 class _History:

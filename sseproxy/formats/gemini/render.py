@@ -1,27 +1,29 @@
 """The neutral request, for a provider of the Gemini family."""
 
-from sseproxy.core.errors import bad_request
 from sseproxy.core.jsontext import Json, present
 from sseproxy.core.model import EFFORT_BUDGETS, Call, Media, Message, Part, Request, Result, Thinking, Tool, text_of
-from sseproxy.core.patterns import matches
+from sseproxy.core.profile import SAMPLING
 from sseproxy.formats.gemini.dialect import camel_case
 from sseproxy.formats.gemini.wire import vouch_for_first_call
 from sseproxy.formats.interfaces import Destination
-from sseproxy.formats.reading import SAMPLING, arguments_of
+from sseproxy.formats.reading import arguments_of
 
 MAX_STOPS = 5
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
-_TEXT_ONLY_RESULTS = ("*gemini-[12]*",)  # their results' media goes in parts beside the response
 
 
 def render(request: Request, to: Destination, *, call_ids: bool) -> Json:
-    if len(request.stop) > MAX_STOPS:
-        raise bad_request(request.stop_field, f"has more than the {MAX_STOPS} sequences that the provider takes.")
+    if (search := request.take_search()) and request.tools:  # the search is forced, and most models take only one kind
+        request.tools = []
+        request.dropped.append("tools beside a forced web search")
+    if search and search.forced:
+        request.system.append("Search the web before you answer.")
+        request.dropped.append("forced tool, sent as an instruction")
     if request.parallel_calls is False:
         request.dropped.append("parallel_tool_calls")
     request.drop_unsigned_thoughts()
     request.drop_strict_and_detail()
-    nested_media = not matches(to.model, _TEXT_ONLY_RESULTS)
+    nested_media = to.profile.media_in_results
     contents = [
         _user(message, call_ids, nested_media) if message.role == "user" else _model(message, call_ids)
         for message in request.messages
@@ -31,6 +33,8 @@ def render(request: Request, to: Destination, *, call_ids: bool) -> Json:
         contents=[content for content in contents if content["parts"]],
         tools=[{"functionDeclarations": list(map(_declaration, request.tools))}] if request.tools else None,
     )
+    if search:
+        body["tools"] = [{"googleSearch": {}}]
     if to.operation == "count":
         return body
     if request.tool_choice:
@@ -41,17 +45,21 @@ def render(request: Request, to: Destination, *, call_ids: bool) -> Json:
 
 
 def _generation(request: Request, to: Destination) -> Json:
-    config = present(maxOutputTokens=request.max_tokens, stopSequences=request.stop or None)
+    config = present(maxOutputTokens=request.max_tokens, stopSequences=request.take_stops(MAX_STOPS))
     config |= camel_case(request.take_sampling(*SAMPLING))
     if output := request.json_output:
         config |= present(responseMimeType="application/json", responseJsonSchema=output.schema)
-    budget = request.as_budget()
-    if budget is not None and matches(to.model, to.quirks.no_reasoning_models):
-        request.dropped.append("reasoning effort")
-    elif budget is not None:
-        budget = min(budget, EFFORT_BUDGETS["high"])  # the most that every thinking model takes
-        config["thinkingConfig"] = {"thinkingBudget": budget, "includeThoughts": budget != 0}
-    return config
+    return config | present(thinkingConfig=_thinking(request, to))
+
+
+def _thinking(request: Request, to: Destination) -> Json | None:
+    if (budget := request.as_budget()) is None:
+        return None
+    if to.profile.thinking == "level":
+        effort = request.as_effort()
+        return present(thinkingLevel=effort and effort.upper(), includeThoughts=True)
+    budget = min(budget, EFFORT_BUDGETS["high"])  # the most that every thinking model takes
+    return {"thinkingBudget": budget, "includeThoughts": budget != 0}
 
 
 def _declaration(tool: Tool) -> Json:

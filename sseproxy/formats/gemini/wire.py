@@ -28,6 +28,7 @@ _VERBS: dict[str, str] = {
     "embedContent": "embed",
     "batchEmbedContents": "embed",
 }
+_AMOUNTS = frozenset(("thinkingBudget", "thinkingLevel"))
 _VERB = f":(?P<verb>{'|'.join(_VERBS)})"
 _STATUS_NAMES = {
     401: "UNAUTHENTICATED",
@@ -77,6 +78,17 @@ class GeminiWire(Wire):
         for name in ("maxOutputTokens", "max_output_tokens"):
             if cap and count(config, name) > cap:
                 body[field] = config | {name: cap}
+
+    def apply_quirks(self, body: Json, quirks: Quirks) -> list[str]:
+        """A budget and a level together are refused, so the one that `extra_body` sets replaces the other."""
+        configured = quirks.extra_body.get("generationConfig", {}).get("thinkingConfig", {}).keys() & _AMOUNTS
+        if len(configured) != 1:
+            return []
+        config, [other] = body["generationConfig"], _AMOUNTS - configured
+        if other not in config["thinkingConfig"]:
+            return []
+        body["generationConfig"] = config | {"thinkingConfig": without(config["thinkingConfig"], other)}
+        return [other]
 
     def drop_reasoning(self, body: Json, is_foreign: Callable[[Any], bool]) -> bool:
         contents, found = plain(body.get("contents")) or [], False

@@ -1,4 +1,7 @@
-"""A Chat Completions request, into the neutral model."""
+"""A Chat Completions request, into the neutral model.
+
+Cursor and LiteLLM's users mix in Anthropic's and Responses' spellings of tools, blocks and settings.
+"""
 
 from typing import Any, Literal
 
@@ -6,11 +9,26 @@ from msgspec import Struct, field
 
 from sseproxy.core.errors import bad_request
 from sseproxy.core.jsontext import Json, as_text
-from sseproxy.core.model import Call, JsonOutput, Message, Part, Request, Result, Text, Thinking, Tool
+from sseproxy.core.model import (
+    Call,
+    Hosted,
+    JsonOutput,
+    Message,
+    Part,
+    Request,
+    Result,
+    Text,
+    Thinking,
+    Tool,
+    WebSearch,
+)
 from sseproxy.core.signatures import is_sealed, unseal
+from sseproxy.formats.anthropic.parse import ThinkingConfig, read_choice, read_content, read_thinking
 from sseproxy.formats.reading import (
     add_system,
     attached,
+    cache_mark,
+    choose_tool,
     choose_tools,
     image,
     inline,
@@ -21,7 +39,8 @@ from sseproxy.formats.reading import (
     untranslatable,
 )
 
-_REFUSED = ("functions", "function_call")  # their calls would have to return in that older shape
+_REFUSED = ("functions", "function_call", "logit_bias")  # calls would have to return in the first two's older shape
+_ANTHROPIC_BLOCKS = frozenset(("tool_use", "tool_result", "image", "document", "redacted_thinking"))
 
 
 class _Media(Struct):
@@ -40,30 +59,41 @@ class _Part(Struct):
     image_url: _Media | str = field(default_factory=_Media)
     input_audio: _Media = field(default_factory=_Media)
     file: _Media = field(default_factory=_Media)
-    cache_control: Any = None
+    cache_control: Json | None = None
 
 
 class _Function(Struct):
-    name: str
+    name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    input_schema: Json | None = None
     strict: bool | None = None
     format: Json | None = None
     arguments: str | Json | None = None
     input: str = ""
 
 
-class _Tool(Struct):
-    """A declaration, a call and a forced choice all have this shape."""
+class _Tool(_Function):
+    """A declaration, a call and a forced choice all have this shape. Other formats leave out the inner object."""
 
     type: str | None = None
     id: str | None = None
     function: _Function | None = None
     custom: _Function | None = None
+    cache_control: Json | None = None
 
     def __post_init__(self) -> None:
         if self.custom and not self.custom.name:
             self.custom = None
+        if self.function and not self.function.name:
+            self.function = None
+
+    def definition(self) -> _Function | None:
+        is_flat = self.name and self.type in (None, "function", "custom")
+        return self.custom or self.function or (self if is_flat else None)
+
+    def takes_text(self) -> bool:
+        return bool(self.custom) or (self.type == "custom" and not (self.function or self.input_schema))
 
 
 class _Allowed(Struct):
@@ -73,6 +103,7 @@ class _Allowed(Struct):
 
 class _Choice(_Tool):
     allowed_tools: _Allowed | None = None
+    disable_parallel_tool_use: bool | None = None
 
 
 class _Message(Struct):
@@ -109,8 +140,17 @@ class _Reasoning(Struct):
     max_tokens: int | None = None
 
 
+class _Location(Struct):
+    approximate: Json | None = None
+
+
+class _Search(Struct):
+    user_location: _Location | None = None
+
+
 class _Body(Struct):
     messages: list[_Message]
+    system: str | list[_Part] | None = None
     tools: list[_Tool] | None = None
     tool_choice: str | _Choice | None = None
     parallel_tool_calls: bool | None = None
@@ -127,7 +167,9 @@ class _Body(Struct):
     modalities: list[str] | None = None
     reasoning_effort: str | None = None
     reasoning: _Reasoning | None = None
+    thinking: ThinkingConfig | None = None
     response_format: _Format | None = None
+    web_search_options: _Search | None = None
 
 
 def parse(data: Json) -> Request:
@@ -136,25 +178,40 @@ def parse(data: Json) -> Request:
     if (body.n or 1) > 1:
         raise untranslatable("n", "above 1")
     text_only(request, body.modalities, "modalities")
+    if body.system:
+        add_system(request, _parts(request, body.system, "system"))
     for index, message in enumerate(body.messages):
-        _message(request, message, f"messages[{index}]")
+        _message(request, message, data["messages"][index], f"messages[{index}]")
     for index, tool in enumerate(body.tools or ()):
-        if tool.custom:
-            request.tools.append(custom_tool(tool.custom.name, tool.custom.description, tool.custom.format))
-        elif each := tool.function:
-            declared = Tool(name=each.name, description=each.description, schema=each.parameters, strict=each.strict)
-            request.tools.append(declared)
-        else:
-            request.dropped.append(f"tools[{index}]: {tool.type}")
+        _declare(request, tool, f"tools[{index}]")
+    if options := body.web_search_options:
+        place = options.user_location.approximate if options.user_location else None
+        search = WebSearch(location={"type": "approximate"} | place if place else None)
+        request.hosted.append(Hosted(field="web_search_options", kind="web_search", search=search))
+    request.parallel_calls = body.parallel_tool_calls
     _tool_choice(request, body.tool_choice)
     reasoning = body.reasoning or _Reasoning()
     request.effort, request.budget = body.reasoning_effort or reasoning.effort, reasoning.max_tokens
-    request.parallel_calls = body.parallel_tool_calls
+    read_thinking(request, body.thinking)
     request.max_tokens = body.max_completion_tokens or body.max_tokens
     request.stop = [body.stop] if body.stop and isinstance(body.stop, str) else list(body.stop or ())
     if wanted := body.response_format:
         request.json_output = json_output(wanted.type, wanted.json_schema or wanted)
     return request
+
+
+def _declare(request: Request, tool: _Tool, where: str) -> None:
+    if not (each := tool.definition()):
+        kind = str(tool.type)
+        search = WebSearch() if kind.startswith("web_search") else None
+        request.hosted.append(Hosted(field=where, kind=kind, name=tool.name, search=search))
+    elif tool.takes_text():
+        request.tools.append(custom_tool(each.name, each.description, each.format))
+    else:
+        schema, cache = each.parameters or each.input_schema, cache_mark(request, tool.cache_control)
+        request.tools.append(
+            Tool(name=each.name, description=each.description, schema=schema, strict=each.strict, cache=cache)
+        )
 
 
 def custom_tool(name: str, description: str | None, grammar: Json | None) -> Tool:
@@ -169,17 +226,19 @@ def json_output(kind: str, spec: Schema) -> JsonOutput | None:
     return None if kind == "text" else JsonOutput(schema=spec.schema, name=spec.name, strict=bool(spec.strict))
 
 
-def _message(request: Request, message: _Message, where: str) -> None:
+def _message(request: Request, message: _Message, given: Json, where: str) -> None:
     for name in ("function_call", "audio"):
         if is_filled(getattr(message, name)):
             raise untranslatable(f"{where}.{name}")
     content = message.content
-    if isinstance(content, str):
-        parts: list[Part] = [Text(text=content)]
+    if isinstance(content, list) and any(part.type in _ANTHROPIC_BLOCKS for part in content):
+        parts = read_content(request, given, f"{where}.content")
     else:
-        parts = [_part(request, part, f"{where}.content[{index}]") for index, part in enumerate(content or ())]
+        parts = _parts(request, content, f"{where}.content")
     if message.role in ("tool", "function"):
-        request.messages.append(Message("user", [Result(id=message.tool_call_id, parts=parts)]))
+        request.messages.append(
+            Message("user", [Result(id=message.tool_call_id, parts=parts, cache=parts[-1].cache if parts else None)])
+        )
         return
     if message.name:
         request.dropped.append("messages.name")
@@ -193,15 +252,23 @@ def _message(request: Request, message: _Message, where: str) -> None:
         add_system(request, parts)
 
 
+def _parts(request: Request, content: str | list[_Part] | None, where: str) -> list[Part]:
+    if isinstance(content, str):
+        return [Text(text=content)]
+    parts = []
+    for index, part in enumerate(content or ()):
+        parts.append(_part(request, part, f"{where}[{index}]"))
+        parts[-1].cache = cache_mark(request, part.cache_control)
+    return parts
+
+
 def _part(request: Request, part: _Part, where: str) -> Part:
-    if part.cache_control:
-        request.dropped.append("cache_control")
-    if part.type in ("text", "refusal"):
+    if part.type in ("text", "refusal", "input_text", "output_text"):
         return Text(text=part.text or part.refusal or "")
     if part.type == "thinking":  # Mistral's, in a reply that the client sends back
         request.dropped.append("reasoning from another provider")
         return Text()
-    if part.type == "image_url":
+    if part.type in ("image_url", "input_image"):
         given = _Media(url=part.image_url) if isinstance(part.image_url, str) else part.image_url
         return image(given.url, given.detail, where)
     if part.type == "input_audio":
@@ -220,22 +287,22 @@ def _thoughts(message: _Message) -> list[Thinking]:
 
 
 def _call(call: _Tool, where: str) -> Call:
-    if call.custom:
-        return Call(id=call.id or "", name=call.custom.name, text=as_text({"input": call.custom.input}))
-    if not call.function:
-        raise bad_request(where, "holds a call without `function`.")
-    arguments = call.function.arguments
-    text = as_text(arguments) if isinstance(arguments, dict) else arguments or ""
-    return Call(id=call.id or "", name=call.function.name, text=text)
+    if not (each := call.definition()):
+        raise bad_request(where, "holds a call without a function's name.")
+    arguments = {"input": each.input} if call.takes_text() else each.arguments
+    return Call(
+        id=call.id or "", name=each.name, text=as_text(arguments) if isinstance(arguments, dict) else arguments or ""
+    )
 
 
 def _tool_choice(request: Request, choice: str | _Choice | None) -> None:
     if isinstance(choice, str):
         choose_tools(request, choice, "tool_choice", {"any": "required"})  # Mistral's word
+    elif choice and choice.type in ("auto", "none", "any", "required", "tool"):
+        read_choice(request, choice.type, choice.name)
+        request.parallel_calls = False if choice.disable_parallel_tool_use else request.parallel_calls
     elif choice:
         allowed = choice.allowed_tools or _Allowed("required", [choice])
         choose_tools(request, allowed.mode, "tool_choice")
         for tool in allowed.tools:
-            if not (named := tool.function or tool.custom):
-                raise untranslatable("tool_choice", tool.type or "")
-            request.allowed_tools.append(named.name)
+            choose_tool(request, named.name if (named := tool.definition()) else str(tool.type))

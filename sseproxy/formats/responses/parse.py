@@ -7,12 +7,13 @@ from typing import Literal
 from msgspec import Struct
 
 from sseproxy.core.jsontext import Json, as_text
-from sseproxy.core.model import Call, Message, Part, Request, Result, Text, Tool, qualified
+from sseproxy.core.model import Call, Hosted, Message, Part, Request, Result, Text, Tool, WebSearch, qualified
 from sseproxy.core.signatures import unseal
 from sseproxy.formats.openai.parse import Schema, custom_tool, json_output
 from sseproxy.formats.reading import (
     add_system,
     attached,
+    choose_tool,
     choose_tools,
     image,
     linked,
@@ -36,6 +37,11 @@ class _Part(Struct):
     filename: str | None = None
 
 
+class _Filters(Struct):
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+
+
 class _Tool(Struct):
     type: str
     name: str = ""
@@ -46,6 +52,14 @@ class _Tool(Struct):
     format: Json | None = None
     mode: str = "required"
     tools: list[_Tool] | None = None
+    filters: _Filters | None = None
+    user_location: Json | None = None
+
+
+class _ToolUpdate(Struct):
+    replace: list[_Tool] | None = None
+    add: list[_Tool] | None = None
+    remove: list[_Tool] | None = None
 
 
 class _Item(Struct):
@@ -60,7 +74,10 @@ class _Item(Struct):
     output: str | list[_Part] | Json | None = None
     summary: list[_Part] | None = None
     encrypted_content: str | None = None
-    tools: list[Json] | None = None
+    tools: list[Json] | _ToolUpdate | None = None
+    phase: str | None = None
+    reasoning: _Reasoning | None = None  # these two in a configuration update
+    text: _Text | str | None = None
 
 
 class _Format(Schema):
@@ -97,17 +114,34 @@ def parse(data: Json) -> Request:
     request = new_request(data, body, _REFUSED)
     request.system = [body.instructions or ""]
     _declare(request, body.tools)
+    _configure(request, body.reasoning, body.text)
     items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     for index, item in enumerate(items):
         _item(request, item, f"input[{index}]")
     _tool_choice(request, body.tool_choice)
     request.parallel_calls, request.max_tokens = body.parallel_tool_calls, body.max_output_tokens
-    request.effort = body.reasoning.effort if body.reasoning else None
-    if body.text and body.text.format:
-        request.json_output = json_output(body.text.format.type, body.text.format)
-    if body.text and body.text.verbosity:
-        request.dropped.append("text.verbosity")
     return request
+
+
+def _configure(request: Request, reasoning: _Reasoning | None, text: _Text | None) -> None:
+    if reasoning and reasoning.effort:
+        request.effort = reasoning.effort
+    if text and text.format:
+        request.json_output = json_output(text.format.type, text.format)
+    if text and text.verbosity:
+        request.dropped.append("text.verbosity")
+
+
+def _update_tools(request: Request, update: _ToolUpdate) -> None:
+    if update.replace is not None:
+        request.tools, request.hosted = [], []
+    _declare(request, update.replace)
+    _declare(request, update.add)
+    for each in update.remove or ():
+        if each.type == "namespace" and not each.tools:
+            request.tools = [tool for tool in request.tools if tool.namespace != each.name]
+        names = [qualified(each.name, tool.name) for tool in each.tools or ()]
+        request.offered |= dict.fromkeys(names or [qualified(each.namespace, each.name or each.type)], False)
 
 
 def _declare(request: Request, tools: list[_Tool] | None, namespace: str | None = None) -> None:
@@ -120,10 +154,24 @@ def _declare(request: Request, tools: list[_Tool] | None, namespace: str | None 
         elif each.type == "function":
             tool = Tool(name=each.name, description=each.description, schema=each.parameters, strict=each.strict)
         else:
-            request.dropped.append(f"tools[{index}]: {each.type}")
+            request.hosted.append(_hosted(each, f"tools[{index}]"))
+            request.offered.pop(each.type, None)
             continue
         tool.namespace = namespace
         request.tools.append(tool)
+        request.offered.pop(qualified(namespace, tool.name), None)
+
+
+def _hosted(tool: _Tool, where: str) -> Hosted:
+    hosted, filters = Hosted(field=where, kind=tool.type, name=tool.type), tool.filters or _Filters()
+    if tool.type.startswith("web_search"):
+        hosted.name = "web_search"
+        hosted.search = WebSearch(
+            allowed_domains=filters.allowed_domains,
+            blocked_domains=filters.blocked_domains,
+            location=tool.user_location,
+        )
+    return hosted
 
 
 def _item(request: Request, item: _Item, where: str) -> None:
@@ -133,6 +181,8 @@ def _item(request: Request, item: _Item, where: str) -> None:
         if item.role in ("system", "developer"):
             add_system(request, parts)
         else:
+            if item.phase:
+                parts = [Text(text=part.text, phase=item.phase) if type(part) is Text else part for part in parts]
             request.messages.append(Message("assistant" if item.role == "assistant" else "user", parts))
     elif kind in ("function_call", "custom_tool_call"):
         arguments = {"input": item.input or ""} if kind == "custom_tool_call" else item.arguments or ""
@@ -146,6 +196,10 @@ def _item(request: Request, item: _Item, where: str) -> None:
         shown = item.summary or (item.content if isinstance(item.content, list) else [])
         thoughts = unseal(item.encrypted_content, "\n\n".join(part.text or "" for part in shown))
         request.messages.append(Message("assistant", [*thoughts]))
+    elif kind == "configuration_update":
+        _configure(request, item.reasoning, item.text if isinstance(item.text, _Text) else None)
+        if isinstance(item.tools, _ToolUpdate):
+            _update_tools(request, item.tools)
     elif kind == "additional_tools" or kind.startswith(_HOSTED):
         if kind in ("additional_tools", "tool_search_output"):
             _declare(request, typed({"tools": item.tools}, _Tools).tools)
@@ -179,6 +233,7 @@ def _tool_choice(request: Request, choice: str | _Tool | None) -> None:
     elif choice:
         choose_tools(request, choice.mode, "tool_choice")
         for tool in choice.tools or [choice]:
-            if tool.type not in ("function", "custom"):
-                raise untranslatable("tool_choice", tool.type)
-            request.allowed_tools.append(qualified(tool.namespace, tool.name))
+            if tool.type in ("function", "custom"):
+                request.allowed_tools.append(qualified(tool.namespace, tool.name))
+            elif not choice.tools or len(choice.tools) == 1:  # among others it is dropped
+                choose_tool(request, _hosted(tool, "tool_choice").name)

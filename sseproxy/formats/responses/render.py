@@ -1,18 +1,16 @@
 """The neutral request, for a Responses provider."""
 
 from sseproxy.core.jsontext import Json, present
-from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, text_of
-from sseproxy.core.patterns import matches
+from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, WebSearch, text_of
 from sseproxy.formats.interfaces import Destination
-from sseproxy.formats.openai.render import effort, function, json_reminder, json_schema
+from sseproxy.formats.openai.render import by_role, function, json_reminder, json_schema
 from sseproxy.formats.reading import untranslatable
 
 MIN_OUTPUT_TOKENS = 16
 
 
 def render(request: Request, to: Destination) -> Json:
-    if request.stop:
-        raise untranslatable(request.stop_field)
+    search = request.take_search("allowed_domains", "location")
     request.drop_unsigned_thoughts()
     items: list[Json] = [{"role": "system", "content": line} for line in json_reminder(request, [])]
     for message in request.messages:
@@ -26,31 +24,44 @@ def render(request: Request, to: Destination) -> Json:
         tool_choice={"type": "function", "name": forced} if forced else request.tool_choice,
         parallel_tool_calls=request.parallel_calls,
     )
+    if search:
+        body["tools"] = [*body.get("tools", ()), _search_tool(search)]
+        if search.forced:
+            body["tool_choice"] = (
+                {"type": "allowed_tools", "mode": "required", "tools": [{"type": "web_search"}]}
+                if request.tools
+                else "required"
+            )
     if to.operation == "count":
         return body
     if output := request.json_output:
-        wanted = {"type": "json_schema", **json_schema(output)} if output.schema else {"type": "json_object"}
+        wanted = {"type": "json_schema", **json_schema(request, output)} if output.schema else {"type": "json_object"}
         body["text"] = {"format": wanted}
     if request.max_tokens:
         body["max_output_tokens"] = max(request.max_tokens, MIN_OUTPUT_TOKENS)
         if request.max_tokens < MIN_OUTPUT_TOKENS:
             request.dropped.append(f"output limit below {MIN_OUTPUT_TOKENS}")
-    level = effort(request, to)
-    if not matches(to.model, to.quirks.no_reasoning_models):
-        body["include"] = ["reasoning.encrypted_content"]
-        if level or request.budget:
-            body["reasoning"] = present(effort=level, summary=None if level == "none" else "auto")
+    if (level := request.as_effort()) or request.budget:
+        body["reasoning"] = present(effort=level, summary=None if level == "none" else "auto")
+    extras = {"reasoning.encrypted_content": to.profile.reasons, "web_search_call.action.sources": search}
+    body |= present(include=[name for name, wanted in extras.items() if wanted] or None)
     return body | {"store": False} | request.take_sampling("temperature", "top_p")
 
 
+def _search_tool(search: WebSearch) -> Json:
+    filters = {"allowed_domains": search.allowed_domains} if search.allowed_domains else None
+    return present(type="web_search", filters=filters, user_location=search.location)
+
+
 def _user(message: Message) -> list[Json]:
-    items = [
+    items: list[Json] = [
         {"type": "function_call_output", "call_id": part.id, "output": _output(part)}
         for part in message.parts
         if isinstance(part, Result)
     ]
-    content = [_part(part) for part in message.parts if not isinstance(part, Result)]
-    return [*items, {"type": "message", "role": "user", "content": content}] if content else items
+    for role, parts in by_role([part for part in message.parts if not isinstance(part, Result)]):
+        items.append({"type": "message", "role": role, "content": list(map(_part, parts))})
+    return items
 
 
 def _output(result: Result) -> str | list[Json]:
@@ -72,6 +83,8 @@ def _part(part: Part) -> Json:
 
 
 def _assistant(message: Message) -> list[Json]:
+    """Other formats cannot keep a message's `phase`, but its place tells: what is said beside a call is commentary."""
+    phase = "commentary" if any(isinstance(part, Call) for part in message.parts) else "final_answer"
     items: list[Json] = []
     for part in message.parts:
         if isinstance(part, Call):
@@ -79,7 +92,14 @@ def _assistant(message: Message) -> list[Json]:
             items.append({"type": "function_call", "call_id": part.id, "name": part.name, "arguments": arguments})
         elif not isinstance(part, Thinking):
             content = [{"type": "output_text", "text": part.text, "annotations": []}]
-            items.append({"type": "message", "role": "assistant", "content": content})
+            items.append(
+                {
+                    "type": "message",
+                    "role": "assistant",
+                    "content": content,
+                    "phase": (isinstance(part, Text) and part.phase) or phase,
+                }
+            )
         else:
             summary = [{"type": "summary_text", "text": part.text}] if part.text else []
             items.append(present(type="reasoning", id=part.id, summary=summary, encrypted_content=part.signature))

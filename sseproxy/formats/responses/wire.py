@@ -11,8 +11,8 @@ from sseproxy.formats.openai.wire import OpenAIWire
 
 class ResponsesWire(OpenAIWire):
     name = family = "responses"
-    route = re.compile(VERSION + "(?P<path>/responses|/responses/input_tokens)")
-    operations = {"/responses": "generate", "/responses/input_tokens": "count"}
+    route = re.compile(VERSION + "(?P<path>/responses|/responses/input_tokens|/responses/compact)")
+    operations = {"/responses": "generate", "/responses/input_tokens": "count", "/responses/compact": "compact"}
     history_field = "input"
     limit_field = "max_output_tokens"
     call_id = re.compile(r".{1,64}", re.DOTALL)

@@ -1,0 +1,151 @@
+"""JSON Schemas in the subsets that vendors take. Each function returns a new schema."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sseproxy.core.jsontext import Json, as_text, without
+
+_BY_NAME = ("properties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+_UNIONS = ("allOf", "anyOf", "oneOf")
+_IN_SUBSET = frozenset((*_BY_NAME, "$ref", "type", "items", "anyOf", "allOf", "enum", "const", "required", "title"))
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_BOUNDS = (
+    "pattern",
+    "multipleOf",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minItems",
+    "maxItems",
+)
+_IN_STRICT = _IN_SUBSET - {"allOf"} | {*_BOUNDS, "additionalProperties", "description", "format", "$schema"}
+
+
+def in_subset(schema: Json) -> Json:
+    """For Claude's constrained output. What it cannot enforce moves into the description, where it is still read."""
+    node = _closed(_each(schema, in_subset))
+    if "oneOf" in node and "anyOf" not in node:
+        node["anyOf"] = node.pop("oneOf")
+    node.pop("$schema", None)
+    if others := {name: value for name, value in node.items() if not _fits_subset(name, value)}:
+        return _described(without(node, *others), as_text(others))
+    return node
+
+
+def _fits_subset(name: str, value: Any) -> bool:
+    limited = {"format": (*_FORMATS, "uri"), "minItems": (0, 1), "additionalProperties": (False,)}
+    return name in _IN_SUBSET or name == "description" or value in limited.get(name, ())
+
+
+def as_strict(schema: Json) -> Json | None:
+    """For OpenAI's strict mode, if the schema can go there with its meaning. Optional properties cannot."""
+
+    def closed(node: Json) -> Json:
+        return _closed(_each(node, closed))
+
+    strict = closed(schema)
+    is_object = strict.get("type") == "object" and "anyOf" not in strict
+    return strict if is_object and all(map(_fits_strict, _walk(strict))) else None
+
+
+def _fits_strict(node: Any) -> bool:
+    if not isinstance(node, dict) or node.keys() - _IN_STRICT or node.get("format", "date") not in _FORMATS:
+        return False
+    if "$ref" in node:
+        return len(node) == 1
+    if _has_type(node, "object"):
+        required = _listed(node.get("required"))
+        return node.get("additionalProperties") is False and set(_table(node.get("properties"))) == set(
+            map(str, required)
+        )
+    return isinstance(node.get("items"), dict) if _has_type(node, "array") else "type" in node or "anyOf" in node
+
+
+def without_top_union(schema: Json) -> Json:
+    """A tool's parameters as one object, with the properties of all branches."""
+    if schema.keys().isdisjoint(_UNIONS):
+        return schema
+    merged = without(schema, *_UNIONS)
+    variants = {name: {as_text(each): each} for name, each in _table(schema.get("properties")).items()}
+    required = list(map(str, _listed(schema.get("required"))))
+    for union in _UNIONS:
+        branches = _branches(schema, schema.get(union))
+        for branch in branches:
+            for name, each in _table(branch.get("properties")).items():
+                variants.setdefault(name, {})[as_text(each)] = each
+        needs = [list(map(str, _listed(branch.get("required")))) for branch in branches]
+        if union == "allOf":
+            required += [name for names in needs for name in names]
+        elif needs:
+            required += sorted(set(needs[0]).intersection(*needs))
+            sets = [names or list(_table(each.get("properties"))) for names, each in zip(needs, branches, strict=True)]
+            merged = _described(merged, f"Give one of these sets of properties: {as_text(sets)}")
+    merged["properties"] = {name: _any_of(list(each.values())) for name, each in variants.items()}
+    return merged | {"required": list(dict.fromkeys(required))} if required else merged
+
+
+def _branches(root: Json, union: Any) -> list[Json]:
+    """A union's members, with references followed and inner unions opened. Each definition is taken once."""
+    definitions = {f"#/{place}/{name}": each for place in _BY_NAME for name, each in _table(root.get(place)).items()}
+    branches, waiting = [], list(_listed(union))
+    for member in waiting:
+        branch = _table(member)
+        branch = _table(definitions.pop(str(branch.get("$ref")), None)) | branch
+        waiting += [each for inner in _UNIONS for each in _listed(branch.get(inner))]
+        if branch.keys() & {"properties", "required"}:
+            branches.append(branch)
+    return branches
+
+
+def _any_of(variants: list[Any]) -> Any:
+    return variants[0] if len(variants) == 1 else {"anyOf": variants}
+
+
+def _closed(node: Json) -> Json:
+    return node | {"additionalProperties": False} if node.get("properties") else node
+
+
+def _described(node: Json, words: str) -> Json:
+    return node | {"description": f"{node['description']}\n\n{words}" if node.get("description") else words}
+
+
+def _each(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy with each directly nested schema changed."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return change(value) if isinstance(value, dict) else value
+
+    copy = dict(schema)
+    for name, value in schema.items():
+        if name in _BY_NAME and isinstance(value, dict):
+            copy[name] = {key: changed(each) for key, each in value.items()}
+        elif name in _NESTED:
+            copy[name] = changed(value)
+    return copy
+
+
+def _walk(schema: Json) -> Iterator[Any]:
+    nodes = [schema]
+    for node in nodes:
+        yield node
+        for name, value in _table(node).items():
+            if name in _BY_NAME:
+                nodes += _table(value).values()
+            elif name in _NESTED:
+                nodes += value if isinstance(value, list) else [value]
+
+
+def _has_type(node: Json, name: str) -> bool:
+    return name in (node.get("type"), *_listed(node.get("type")))
+
+
+def _table(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
