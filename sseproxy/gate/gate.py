@@ -7,9 +7,10 @@ from sseproxy.core.jsontext import Json, as_object
 from sseproxy.core.record import Tokens
 from sseproxy.formats.failures import read_failure
 from sseproxy.formats.interfaces import Signal
+from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.framing.frame import DONE as SENTINEL
 from sseproxy.framing.frame import Frame, Piece, Shape
-from sseproxy.gate.converters import MISSHAPEN, Converter, unreadable
+from sseproxy.gate.converters import Converter, unreadable
 from sseproxy.gate.plan import ReplyPlan
 from sseproxy.gate.stream import ClientStream
 from sseproxy.gate.table import DONE, END, FAIL, FINISHING, OPENING, OUTPUT, TABLE, WAITING

@@ -6,10 +6,11 @@ from sseproxy.core.jsontext import Json
 from sseproxy.formats.interfaces import Classifier, ClientRequest, Format, Writer
 from sseproxy.formats.openai.other_routes import PATHS, CompletionClassifier, MediaClassifier, as_events
 from sseproxy.formats.openai.wire import OpenAIWire
+from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.framing import sse
 from sseproxy.framing.frame import Frame, Shape, too_large
 from sseproxy.framing.raw import RawDeframer
-from sseproxy.gate.converters import MISSHAPEN, BodyForwarder, Converter, StreamForwarder, unreadable
+from sseproxy.gate.converters import BodyForwarder, Converter, StreamForwarder, unreadable
 from sseproxy.gate.plan import ReplyPlan
 from sseproxy.operations.operation import Operation
 from sseproxy.providers.endpoints.endpoint import ChatEndpoint, Endpoint

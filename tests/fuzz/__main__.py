@@ -1,7 +1,7 @@
 """Fuzzes one target with atheris, which is no test dependency and needs Linux or macOS.
 
     pip install atheris
-    python -m tests.fuzz framing -max_total_time=120    # or http, or gate; the options are libFuzzer's
+    python -m tests.fuzz framing -max_total_time=120    # or another name in targets.py; the options are libFuzzer's
     python -m tests.fuzz gate crash-1234                # repeats a failure from the file that it left
 
 Add each finding to test_findings.py, as the smallest input that shows it.

@@ -3,19 +3,42 @@
 import json
 import re
 from codecs import BOM_UTF8
+from contextlib import closing, suppress
 
-from sseproxy.core.errors import ApiError
+from msgspec.structs import replace
+from werkzeug import Request
+
+from sseproxy.config.schema import Server
+from sseproxy.core.errors import ApiError, CallerError
+from sseproxy.exchange.resume.policy import said_so_far
+from sseproxy.exchange.resume.request import further_request
+from sseproxy.formats.interfaces import ClientRequest, fields_of
 from sseproxy.formats.registry import FORMATS
 from sseproxy.framing.deframer import AnyDeframer
 from sseproxy.framing.frame import joined
+from sseproxy.gate.gate import Gate
+from sseproxy.gate.holding import LiveStream
 from sseproxy.gate.table import State
+from sseproxy.upstream.forms import Upload
 from sseproxy.upstream.lines import pieces
+from sseproxy.web.uploads import read_form
 from tests.fuzz.choices import Choices, provider_body
 from tests.gate.harness import new_gate, writes
-from tests.support.questions import family
+from tests.support.questions import family, question
 
 _FRAMING = (b"\n", b"\n\n", b"\r", b"\r\n", b"data: ", b"data:", b"event: ", b"error: ", b": ", b"[DONE]", BOM_UTF8)
 _JSON = (b'{"a":1}', b"{", b"}", b"[", b"]", b",", b'"', b"\\", b" ", b"<")
+_FORM = (
+    b"; name=a",
+    b'; name="stream"',
+    b'; filename="f"',
+    b"\r\ncontent-type: a/b",
+    b"\r\n",
+    b"--b",
+    b"true",
+    b'"',
+    b"\xff",
+)
 _ENDINGS = {
     "anthropic": ("message_stop", "error"),
     "responses": ("response.completed", "response.incomplete", "response.failed"),
@@ -81,6 +104,40 @@ def gate(data):
         assert isinstance(_loads(written), list if array else dict)
 
 
+def resume(data):
+    """Whatever a provider sends before a cut and after it, the client gets one ending."""
+    choose = Choices(data)
+    client, first, second = (choose.pick(list(FORMATS)) for _ in range(3))
+    stream = LiveStream(FORMATS[client], ClientRequest(id="x", model="m", stream=True), 1 << 20)
+    gate = Gate(new_gate(first, client).plan, stream)
+    written = b"".join(writes(gate, [(body := provider_body(choose, first))[: choose.below(len(body) + 1)]]))
+    if gate.error and stream.begun and (said := said_so_far(stream)):
+        asked = ClientRequest(fields=fields_of(json.dumps(question(family(client))).encode(), ""))
+        editor = further_request(asked, said, choose.pick(("no", "plain")), None).editor
+        plan = replace(new_gate(second, client).plan, same_family=False, editors=(editor,))
+        gate = Gate(plan, stream)
+        written += b"".join(writes(gate, [provider_body(choose, second)]))
+    if gate.error:
+        written += b"".join(stream.fail(gate.error))
+    _check_ending(client, written, failed=bool(gate.error))
+
+
+def form(data):
+    """A multipart request is refused, or is sent on with the same fields and files."""
+    choose = Choices(data)
+    parts = [b"--b\r\ncontent-disposition: form-data" + choose.text(_FORM, 9) + b"\r\n\r\n" + choose.text(_FORM, 4)]
+    body = b"\r\n".join(parts * choose.below(3)) + b"\r\n--b--\r\n"
+    with suppress(CallerError), closing(Upload()) as upload, closing(Upload()) as again:
+        fields = _form_fields(body, "multipart/form-data; boundary=b", upload)
+        sent = upload.form(fields)
+        assert len(sent) == len(b"".join(sent))
+        assert len(_form_fields(b"".join(sent), sent.content_type, again)) == len(fields)
+
+
+def _form_fields(body, content_type, upload):
+    return read_form(Request.from_values(data=body, content_type=content_type), Server(), upload)
+
+
 def _check_ending(client, written, failed):
     datas = [data.strip() for data in re.findall(rb"(?m)^data:(.*)", written)]
     assert datas.count(b"[DONE]") == (client == "openai")
@@ -99,4 +156,4 @@ def _loads(text):
     return json.loads(text.decode(errors="replace"))
 
 
-TARGETS = {each.__name__: each for each in (framing, lines, gate)}
+TARGETS = {each.__name__: each for each in (framing, lines, gate, resume, form)}

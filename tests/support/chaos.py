@@ -13,10 +13,11 @@ BEFORE_OUTPUT = {"refusal": 6, "no status line": 3, "no answer": 1, "empty": 3, 
 AFTER_OUTPUT = {"reset": 5, "drop": 3, "close": 3, "stall": 1, "error": 3, "garbage": 4, "broken chunks": 2}
 FAULTS = WHOLE | BEFORE_OUTPUT | AFTER_OUTPUT
 PLACES = ("first", "second")
+ON_CUT = ("error", "hold", "continue")
 
 
 class Plan(NamedTuple):
-    """The model `openai.gemini.7` is tried at an `openai` provider, then at a `gemini` one."""
+    """The model `openai.gemini.hold.7` is tried at an `openai` provider, then at a `gemini` one, under "hold"."""
 
     model: str
     client: str
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
     @classmethod
     def numbered(cls, seed, number):
         first, second = random.Random(f"{seed}/{number}").choices(FORMATS, k=2)
-        return cls.named(f"{first}.{second}.{seed}-{number}")
+        return cls.named(f"{first}.{second}.{ON_CUT[number % 3]}.{seed}-{number}")
 
     @classmethod
     def named(cls, model):
@@ -40,19 +41,32 @@ class Plan(NamedTuple):
 
     def answer(self, place):
         """Every piece names its request and attempt, so that a stray byte shows."""
+        if self.on_cut == "continue":  # the second writes the same answer from its start, which the gateway trims
+            place = "either"
         pieces = random.Random(self.model + place).randint(2, 12)
         return answers.Answer(tuple(f"<{self.model} {place} {n} 北>" for n in range(pieces)))
 
     @property
+    def on_cut(self):
+        return self.model.split(".")[2]
+
+    @property
     def must_succeed(self):
         first, second = self.faults.values()
-        return first in WHOLE or (second in WHOLE and (first in BEFORE_OUTPUT or self.mode == "json"))
+        return first in WHOLE or (
+            second in WHOLE and (first in BEFORE_OUTPUT or self.mode == "json" or self.on_cut != "error")
+        )
 
 
 class ChaosProvider(Provider):
     def tables(self):
         providers = {format: self.table(format, api_key_env="KEY") for format in FORMATS}
-        models = {f"{a}.{b}.*": [f"{a}/first@*", f"{b}/second@*"] for a in FORMATS for b in FORMATS}
+        models = {
+            f"{a}.{b}.{on_cut}.*": {"targets": [f"{a}/first@*", f"{b}/second@*"], "on_cut": on_cut, "max_resumes": 1}
+            for a in FORMATS
+            for b in FORMATS
+            for on_cut in ON_CUT
+        }
         return {"providers": providers, "models": models}
 
     def reply_to(self, call):

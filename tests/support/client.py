@@ -31,9 +31,14 @@ class Response:
 
     def read_until(self, marker):
         while marker not in self._received:
-            more = self._response.read1()
-            assert more, f"the body ended without {marker!r}: {self._received!r}"
-            self._received += more
+            self.read_some()
+        return self._received
+
+    def read_some(self):
+        """Waits for more, and returns all that has come."""
+        more = self._response.read1()
+        assert more, f"the body ended too soon: {self._received!r}"
+        self._received += more
         return self._received
 
     @cached_property

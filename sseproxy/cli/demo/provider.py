@@ -11,6 +11,7 @@ FAULTS = {
     "missing-done": "leaves out the closing [DONE] or message_stop",
     "extra-done": "adds a [DONE], whatever the format and even to JSON",
     "cut": "stops in the middle of the answer",
+    "cut-once": "stops in the middle too, but gives the rest when the gateway asks",
 }
 
 _SSE, _JSON = "text/event-stream", "application/json"
@@ -28,6 +29,8 @@ def scripted_provider(environ: WSGIEnvironment, start_response: StartResponse) -
     else:
         start_response("404 Not Found", [("content-type", _JSON)])
         return [b'{"error": {"message": "The scripted provider only generates answers."}}']
+    if model == "cut-once" and stream and script.PIECES[0].encode() not in body:
+        model = "cut"
     media_type, writes = _stream(format, model) if stream else _json(format, model)
     start_response("200 OK", [("content-type", media_type)])
     return writes

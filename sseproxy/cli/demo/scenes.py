@@ -42,6 +42,12 @@ SCENES = (
     ),
     Scene("A [DONE] on a JSON body", "The body no longer parses.", Case("openai", None), "extra-done"),
     Scene("A cut stream", "SDKs return half an answer as if it were whole.", Case("openai", True), "cut", "error"),
+    Scene(
+        "A cut stream that ends whole",
+        'With on_cut = "continue", a second call gets the rest.',
+        Case("openai", True),
+        "cut-once",
+    ),
 )
 
 _BASE_PATHS = {"openai": "/v1", "responses": "/v1", "anthropic": "", "gemini": ""}
@@ -99,7 +105,9 @@ def _gateway(on_complete: Callable[[Record], None], port: int = 0) -> Iterator[t
             for format, path in _BASE_PATHS.items()
         }
         models = {"claude-*": "scripted-anthropic/*", "gemini-*": "scripted-gemini/*", "*": "scripted-openai/*"}
-        config = Config.from_dict({"server": {"ledger": False}, "providers": providers, "models": models})
+        continued = {f"{name}/cut-once": {"targets": f"{name}/cut-once", "on_cut": "continue"} for name in providers}
+        continued["cut-once"] = continued["scripted-openai/cut-once"]
+        config = Config.from_dict({"server": {"ledger": False}, "providers": providers, "models": continued | models})
         with serving(Gateway(config, on_complete=on_complete), port=port) as gateway_port:
             yield provider_url, f"http://127.0.0.1:{gateway_port}"
 

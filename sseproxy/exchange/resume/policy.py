@@ -12,7 +12,8 @@ from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.resume.echo import Departed
 from sseproxy.exchange.resume.request import further_request
 from sseproxy.formats.interfaces import ClientRequest, Format
-from sseproxy.gate.converters import MISSHAPEN
+from sseproxy.formats.sequencer import MISSHAPEN
+from sseproxy.formats.splicing import Splicer
 from sseproxy.gate.holding import HeldStream, LiveStream
 from sseproxy.gate.stream import ClientStream
 from sseproxy.providers.profiles import profile_for
@@ -69,15 +70,24 @@ def _further(exchange: Exchange, cut: Outcome, target: Target, may_prefill: bool
     stream = exchange.stream
     if not (isinstance(stream, LiveStream) and stream.begun):
         return None, "restarted"
+    if not (said := said_so_far(stream)):
+        raise _CannotGoOn
+    prefill = profile_for(target.provider, target.model).prefill if may_prefill else "no"
+    try:
+        variation = further_request(exchange.asked, said, prefill, cut.tokens)
+    except MISSHAPEN:  # in passthrough, nothing has checked the request
+        raise _CannotGoOn from None
+    return variation, "continued" if any(said.texts) else "restarted"
+
+
+def said_so_far(stream: LiveStream) -> Splicer | None:
+    """None if the client has anything that cannot be continued safely, such as events in an odd shape."""
     try:
         said = stream.said()
-        prefill = profile_for(target.provider, target.model).prefill if may_prefill else "no"
-        variation = further_request(exchange.asked, said, prefill, cut.tokens)
-    except MISSHAPEN:  # in passthrough, nothing has checked the request or these events
-        raise _CannotGoOn from None
-    if not said.can_go_on:
-        raise _CannotGoOn
-    return variation, "continued" if any(said.texts) else "restarted"
+    except MISSHAPEN:
+        return None
+    is_text = all(isinstance(each, str) for each in said.texts + said.thoughts)
+    return said if said.can_go_on and is_text else None
 
 
 def _is_constrained(client: Format, asked: ClientRequest) -> bool:

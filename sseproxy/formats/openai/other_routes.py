@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from msgspec import Raw
 from msgspec.structs import replace
 
+from sseproxy.core.billing import Billing
 from sseproxy.core.jsontext import Fields, Json, without
 from sseproxy.core.record import Tokens
 from sseproxy.formats.interfaces import VERSION, ClientRequest, Signal, Wire, count, plain, value_of
 from sseproxy.formats.openai.classify import ChatClassifier
+from sseproxy.formats.openai.usage import read_usage
 from sseproxy.formats.openai.wire import ChatWire
 
 PATHS = {  # by operation
@@ -91,11 +93,14 @@ class MediaClassifier(ChatClassifier):
         return Signal.ERROR if is_error else Signal.LAST
 
     def _note_usage(self, data: Json) -> None:
-        usage = data.get("usage")
-        output = count(usage, "output_tokens") or count(usage, "completion_tokens")
-        given = count(usage, "input_tokens") or count(usage, "prompt_tokens") or count(usage, "total_tokens") - output
-        if given > 0 or output:
-            self.tokens = Tokens(input=max(given, 0), output=output)
+        if not isinstance(usage := data.get("usage"), dict):
+            return
+        if seconds := count(usage, "seconds"):
+            self.billing = Billing(units={"audio_seconds": seconds, "input_audio_seconds": seconds})
+        elif usage.keys() == {"total_tokens"}:  # rerankers
+            self.tokens = Tokens(input=count(usage, "total_tokens"))
+        else:
+            self.tokens, self.billing = read_usage(usage, data)
 
 
 def as_events(operation: str, body: Json) -> list[Json]:

@@ -8,7 +8,7 @@ from tests.support.provider import RESET, Reply
 from tests.support.questions import FORMATS
 from tests.web.test_sdks import SDKS
 
-ANSWER = answers.Answer(STORY.pieces, "Hm.", answers.CALLS.calls, "calls")
+ANSWER = answers.Answer(STORY.pieces, "", answers.CALLS.calls, "calls")
 
 
 @pytest.mark.parametrize("sdk", SDKS)
