@@ -5,6 +5,8 @@ import json
 from typing import get_args
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from openai.types.responses import ResponseError
 
 from sseproxy.core.errors import CallerError, Overflow, ProviderError
@@ -192,3 +194,21 @@ def test_a_body_that_is_not_text_is_not_shown():
 def test_a_page_is_told_by_its_words():
     page = b"<html><style>p { color: red }</style><script>if (a < b) go()</script><p>Bad Gateway</p></html>"
     assert read(page, 502).message == "The provider failed: Bad Gateway"
+
+
+NAMES = "error message detail code type status param details metadata raw response choices innererror reason"
+BODIES = st.recursive(
+    st.none() | st.integers() | st.text('{["a\ud800 ', max_size=4) | st.just(json.dumps(WHY)),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(NAMES.split()), inner, max_size=3),
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(BODIES, st.sampled_from([None, 400, 403, 500]))
+def test_any_body_gives_an_error_that_every_client_can_be_told(body, status):
+    error = read(json.dumps(body).encode(), status)
+    assert error.message and 400 <= error.status < 600
+    assert all(
+        json.loads(format.wire.error_json(error))["error"]
+        for format in map(FORMATS.get, ("openai", "anthropic", "gemini"))
+    )

@@ -3,11 +3,15 @@
 import json
 
 import pytest
+from anthropic import Anthropic
 from anthropic.types import Message
 from google.genai.types import GenerateContentResponse
+from openai import OpenAI
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
+from tests.support import answers
+from tests.support.provider import Reply
 from tests.translate.rig import CROSS, having, others, response, through
 from tests.translate.searched import BEFORE, CITED, QUERY, SEARCHED, SPAN, UNUSED, USED
 from tests.translate.transcripts import continued
@@ -81,3 +85,15 @@ def test_a_cited_page_that_no_search_listed_is_still_a_source():
     reply = response(search | {"action": {"type": "search", "query": QUERY}}, said)
     [result] = [each for each in through("anthropic", "responses", reply=reply).json["content"] if each.get("content")]
     assert [(page["url"], page["title"]) for page in result["content"]] == [(USED, "Weather")]
+
+
+@pytest.mark.parametrize("upstream", ["gemini", "openai"])
+def test_the_sdks_gather_a_streamed_search(single, provider, upstream):
+    provider.script("m", Reply(*map(answers.frame, SEARCHED[upstream][True])))
+    url = single(upstream).url
+    with Anthropic(base_url=url, api_key="none") as client:
+        asking = {"model": "m", "max_tokens": 99, "messages": [{"role": "user", "content": "Go."}]}
+        with client.messages.stream(**asking) as stream:
+            assert [page.url for page in stream.get_final_message().content[-1].content] == [USED, UNUSED]
+    with OpenAI(base_url=url, api_key="none") as client, client.responses.stream(model="m", input="Go.") as stream:
+        assert stream.get_final_response().output[0].content[0].annotations[0].url == USED
