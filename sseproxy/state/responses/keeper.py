@@ -1,5 +1,7 @@
 """The observer that stores an answer before its client has the ending."""
 
+import logging
+
 from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.observer import Observer
 from sseproxy.exchange.outbound import Outbound
@@ -7,6 +9,8 @@ from sseproxy.formats.responses.history import final_response, output_of
 from sseproxy.routing.router import Target
 from sseproxy.state.responses.store import Account, Store
 from sseproxy.upstream.reader import ResponseReader
+
+log = logging.getLogger("sseproxy")
 
 
 class Keeper(Observer):
@@ -25,6 +29,12 @@ class Keeper(Observer):
             self._history = None  # it will not be needed, and the stream may be long
 
     def answered(self, ending: bytes, target: Target | None) -> None:
+        try:
+            self._keep(ending, target)
+        except Exception:  # the answer is whole, and its client should have it
+            log.exception("The response to request %s could not be stored", self._exchange.id)
+
+    def _keep(self, ending: bytes, target: Target | None) -> None:
         owner = self._exchange.key
         if not (response := final_response(ending, self._exchange.asked.stream)):
             return

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from sseproxy.core.jsontext import as_text, loads
 from sseproxy.ops.ledger.interface import TIMEOUT, LedgerError, WrongLedger
-from sseproxy.ops.ledger.sqlite_file import _inode as inode
-from sseproxy.ops.ledger.sqlite_file import _use_wal as use_wal
+from sseproxy.ops.ledger.sqlite_file import inode_of, insist
 from sseproxy.state.responses.nodes import Node
 from sseproxy.state.responses.shelf import PRUNE_NAMES, VERSION, check_version
 
@@ -101,7 +100,7 @@ class SqliteShelf:
         if not self._lock.acquire(timeout=TIMEOUT):  # or each thread in the queue would wait for all before it
             raise LedgerError(f"{self._path} is busy")
         try:
-            if self._connection and inode(self._path) != self._inodes[self._path]:
+            if self._connection and inode_of(self._path) != self._inodes[self._path]:
                 self._start_afresh()
             yield self._connection or self._connect()
         except (sqlite3.Error, OSError, WrongLedger) as error:
@@ -123,17 +122,17 @@ class SqliteShelf:
             self._path.chmod(0o600)
         if not used:
             db.executescript(_SCHEMA)
-        use_wal(db)
+        insist(db, "PRAGMA journal_mode = WAL")
         db.executescript(_SETTINGS)
         db.execute(query).fetchall()  # the first read makes the companions
         real = self._path.resolve()
-        self._inodes = {name: inode(name) for name in (self._path, Path(f"{real}-wal"), Path(f"{real}-shm"))}
+        self._inodes = {name: inode_of(name) for name in (self._path, Path(f"{real}-wal"), Path(f"{real}-shm"))}
         return db
 
     def _start_afresh(self) -> None:
         """Deleting the file erases everything, so its companions go too."""
         for name, opened in self._inodes.items():
-            if inode(name) == opened:
+            if inode_of(name) == opened:
                 name.unlink(missing_ok=True)
         self._disconnect()
 
