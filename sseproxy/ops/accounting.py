@@ -52,10 +52,9 @@ class Accounting:
     def start(self) -> None:
         self.recorder()
 
-    def admit(self, key: str, limits: ClientKey | None = None) -> None:
+    def admit(self, key: str, limits: ClientKey) -> None:
         """Before the body is read: counts the request, or raises a 429 if the key has reached one of its limits."""
-        limits = limits or self._config.keys.get(key)
-        if limits and (limits.requests_per_minute or has_budget(limits)):
+        if limits.requests_per_minute or has_budget(limits):
             self.recorder().limits.admit(key, limits)
 
     def reserve(self, request_id: str, key: str, limits: ClientKey, provider: str, model: str, most: Tokens) -> None:

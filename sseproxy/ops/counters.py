@@ -17,7 +17,7 @@ from sseproxy.ops.link import Link
 
 Amounts = Mapping[Meter, float]
 NOTHING = 1e-9  # less than this is rounding: ten dimes in floating point fall short of a dollar
-FRESH_SECONDS = 5.0  # how long a balance serves the check before the body
+FRESH_SECONDS = 10.0  # how long a balance serves the check before the body
 
 
 class Counters:

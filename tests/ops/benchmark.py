@@ -29,7 +29,7 @@ from tests.support.serve import Served
 
 KEYS, TARGETS, BATCH = 1000, 80, 5000
 LIMITS = {"requests_per_minute": 10**6, "tokens_per_day": 10**12, "usd_per_day": 1e6, "usd_per_month": 1e6}
-PAGES = ["/"]
+PAGES = ["/", "/requests?id=ticket-7", "/requests?key=key0&provider=p1"]
 QUESTION = json.dumps({"model": "any", "messages": [{"role": "user", "content": "Hello"}]})
 
 

@@ -78,12 +78,19 @@ def metric(text, name, **labels):
     return sum(each.value for each in wanted if labels.items() <= each.labels.items())
 
 
+def admit(ops, request_id="request"):
+    limits = ops._config.keys["team"]
+    ops.admit("team", limits)
+    ops.reserve(request_id, "team", limits, "paid", "m", TOKENS)
+
+
 def admitted(ops, tries, **fields):
     """Makes requests in turn, and returns how many got in."""
     count = 0
     for _ in range(tries):
         with suppress(ApiError):
-            ops.admit("team")
-            ops.record(record(**fields))
+            request = record(**fields)
+            admit(ops, request.id)
+            ops.record(request)
             count += 1
     return count

@@ -7,7 +7,7 @@ import pytest
 from sseproxy.core.errors import ApiError
 from sseproxy.ops.ledger.interface import ledger_at
 from sseproxy.ops.ledger.totals import DAY
-from tests.ops.samples import admitted, config, record, row
+from tests.ops.samples import admit, admitted, config, record, row
 
 LIMITS = [
     {"requests_per_minute": 10},
@@ -45,7 +45,7 @@ def test_the_refusal_names_the_limit_and_when_it_lifts(operations, monkeypatch, 
     ops = operations(False, **limits)
     assert admitted(ops, 1) == 1
     with pytest.raises(ApiError) as refusal:
-        ops.admit("team")
+        admit(ops)
     assert (refusal.value.status, refusal.value.retry_after) == (429, wait)
     assert words in refusal.value.message
     now += wait

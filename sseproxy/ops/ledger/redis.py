@@ -32,7 +32,7 @@ class RedisLedger:
         def check(server: Any) -> None:
             check_version(address, int(server.get("sseproxy:version") or VERSION))
 
-        self._connection = RedisConnection(address, check)
+        self._connection = RedisConnection(address, check, pooled=False)
         self._writer = os.urandom(8).hex()
 
     def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:

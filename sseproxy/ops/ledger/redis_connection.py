@@ -16,12 +16,18 @@ log = logging.getLogger("sseproxy")
 
 
 class RedisConnection:
-    """`check` gets each new client before it is used, and may refuse what the server holds."""
+    """`check` gets each new client before it is used, and may refuse what the server holds.
 
-    def __init__(self, address: RedisAddress, check: Callable[[Any], None], *, text: bool = True) -> None:
+    A pool serves many threads, and replaces a connection that went idle. Without one a command takes half the CPU.
+    """
+
+    def __init__(
+        self, address: RedisAddress, check: Callable[[Any], None], *, text: bool = True, pooled: bool = True
+    ) -> None:
         self._address = address
         self._check = check
         self._text = text
+        self._pooled = pooled
         self._client: Any = None
 
     @contextmanager
@@ -47,6 +53,7 @@ class RedisConnection:
             socket_connect_timeout=TIMEOUT,
             retry=Retry(NoBackoff(), 0),  # the caller decides when to try again
             decode_responses=self._text,
+            single_connection_client=not self._pooled,
         )
         try:
             self._inspect(client)

@@ -49,9 +49,9 @@ _BALANCES = f"SELECT {_SPENT} FROM ({_given(2)})"
 # A key's admissions are numbered. There is room if the one `limit` places back is over a minute old.
 _BLOCKING = f"""SELECT at FROM admissions WHERE key = :key AND abs(:now - at) < {MINUTE}
     AND number = (SELECT max(number) FROM admissions WHERE key = :key) + 1 - :limit"""
-_ADMIT = f"""INSERT INTO admissions
-    SELECT :key, coalesce((SELECT max(number) FROM admissions WHERE key = :key), 0) + 1, :now
-    WHERE NOT EXISTS ({_BLOCKING})"""
+_NEXT = "coalesce((SELECT max(number) FROM admissions WHERE key = :key), 0) + 1"
+# Without room the number is null, and the row is ignored. INSERT ... SELECT would build a temporary table each time.
+_ADMIT = f"INSERT OR IGNORE INTO admissions VALUES (:key, CASE WHEN NOT EXISTS ({_BLOCKING}) THEN {_NEXT} END, :now)"
 
 _WITH_MARK = "SELECT position FROM marks WHERE mark = ? AND position < ? ORDER BY position DESC"
 _ALSO_MARKED = " AND EXISTS (SELECT 1 FROM marks WHERE mark = ? AND position = candidate.position)"

@@ -45,7 +45,7 @@ CREATE VIEW IF NOT EXISTS attempts (id, number, {", ".join(_ATTEMPT_COLUMNS)}) A
 {_sums("totals", LABELS)};
 {_sums("attributed", ATTRIBUTED_LABELS)};
 CREATE TABLE IF NOT EXISTS meters (period, key, amount, PRIMARY KEY (period, key)) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS holds (period, key, writer, amount, until, PRIMARY KEY (period, key, writer)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS holds (period, key, writer, amount, until, PRIMARY KEY (key, period, writer)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS admissions (key, number, at, PRIMARY KEY (key, number)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS marks (mark INTEGER, position INTEGER, PRIMARY KEY (mark, position)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS notes (name PRIMARY KEY, text);
@@ -54,7 +54,8 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_CARRY = "INSERT INTO meters VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET amount = max(amount, excluded.amount)"
+_CARRY = """INSERT INTO meters VALUES (?, ?, ?)
+    ON CONFLICT (period, key) DO UPDATE SET amount = max(amount, excluded.amount)"""
 
 
 class LedgerFile:
@@ -136,6 +137,7 @@ class LedgerFile:
         if not self._create:
             return
         db.execute("PRAGMA synchronous = NORMAL")  # with WAL, a power cut can lose commits but not the file
+        db.execute("PRAGMA temp_store = MEMORY")
         if not used or self.version < VERSION:
             db.executescript(_SCHEMA)
             self.version = VERSION
