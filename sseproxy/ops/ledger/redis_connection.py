@@ -38,6 +38,8 @@ class RedisConnection:
         except redis.AuthenticationError:
             raise WrongLedger(f"{self._address} refused the login; check ledger_password_env") from None
         except (redis.RedisError, OSError, ValueError) as error:
+            if "cluster mode" in str(error):  # it has no database but the first
+                raise self._is_a_cluster() from None
             raise LedgerError(f"{self._address}: {error}") from None
 
     def close(self) -> None:
@@ -67,12 +69,15 @@ class RedisConnection:
     def _inspect(self, client: Any) -> None:
         try:
             facts = client.info()
-        except redis.ResponseError as error:  # an ACL may forbid INFO, and a cluster refuses to SELECT
-            facts = {"cluster_enabled": "cluster" in str(error).lower()}
+        except redis.ResponseError:  # an ACL may forbid it
+            return
         if facts.get("cluster_enabled"):
-            raise WrongLedger(f"{self._address} is a cluster, which cannot be used; name a single server")
+            raise self._is_a_cluster()
         if facts.get("maxmemory") and (policy := facts.get("maxmemory_policy")) != "noeviction":
             _warn_of_eviction(self._address.url, policy)
+
+    def _is_a_cluster(self) -> WrongLedger:
+        return WrongLedger(f"{self._address} is a cluster, which cannot be used; name a single server")
 
 
 @cache  # once is enough
