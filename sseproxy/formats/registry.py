@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable
 
-from sseproxy.formats import anthropic, gemini, openai, responses
+from sseproxy.formats import anthropic, converse, gemini, openai, responses
 from sseproxy.formats.interfaces import Format
 
 FORMATS: dict[str, Format] = {
     each.wire.name: each for each in (openai.FORMAT, responses.FORMAT, anthropic.FORMAT, *gemini.FORMATS)
 }
-PROVIDER_FORMATS: dict[str, Format] = {**FORMATS}  # with those that no client speaks
+PROVIDER_FORMATS: dict[str, Format] = {**FORMATS, "converse": converse.FORMAT}  # with those that no client speaks
 _ROUTED = (*FORMATS.values(), openai.OTHER_ROUTES)
 
 
