@@ -126,9 +126,9 @@ def test_arguments_that_are_no_object_are_never_repaired(arguments):
 
 
 @pytest.mark.parametrize("provider", ["anthropic", "gemini"])
-def test_past_arguments_that_are_no_object_are_refused_where_one_is_needed(provider):
+def test_past_arguments_that_are_no_object_are_wrapped_where_one_is_needed(provider):
     fields = spell("openai", [User("Go."), Called("a", "weather", ["Oslo"]), Returned("a", "ok")])
-    through("openai", provider, fields).assert_refused("arguments")
+    assert heard(provider, through("openai", provider, fields).sent)[1].arguments == {"invalid_arguments": '["Oslo"]'}
 
 
 @pytest.mark.parametrize(("client", "stream"), [("openai", True), *((client, False) for client in others("openai"))])
