@@ -10,10 +10,10 @@ _FAR_TOO_DEEP = 100_000  # the parser refuses much less, but this is the better 
 _STEP = 1 << 18
 
 
-def check_size(text: bytes) -> None:
-    """Raises a 413 past either limit. An ordinary request is too short to need counting."""
+def check_size(text: bytes) -> int:
+    """Returns the number of values, or 0 for a text too short to need counting. Raises a 413 past either limit."""
     if len(text) <= 2 * MAX_CONTAINERS:
-        return
+        return 0
     containers, depth, values = 0, 0, 1
     for structure in _without_strings(text):
         opened = structure.count(b"{") + structure.count(b"[")
@@ -26,6 +26,7 @@ def check_size(text: bytes) -> None:
             raise _too_many(f"{MAX_CONTAINERS:,} messages, parts and other JSON objects or arrays")
         if values > MAX_VALUES:
             raise _too_many(f"{MAX_VALUES:,} JSON values")
+    return values
 
 
 def _without_strings(text: bytes) -> Iterator[bytes]:

@@ -17,6 +17,7 @@ from sseproxy.server.host import STALLED, upload_reader
 
 LEAST_RATE = 4096  # bytes a second, on average
 GRACE = 20.0  # seconds before that counts, unless `send_timeout` is less
+VALUE_BYTES = 25  # once parsed, a value takes as much memory as so many bytes of text do
 _STEP = 1 << 20
 
 Hold = Callable[[int], None]
@@ -28,7 +29,7 @@ def read_body(request: Request, server: Server, hold: Hold) -> bytes:
     encoding = request.environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
     if encoding not in ("", "identity"):
         body = _kept(_decoded(body, encoding, server.max_request_bytes), hold)
-    check_size(body)
+    hold(check_size(body) * VALUE_BYTES)
     return body.removeprefix(BOM_UTF8)
 
 

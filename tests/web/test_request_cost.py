@@ -69,7 +69,7 @@ def test_a_number_that_translation_would_lose_is_refused(provider, single, upstr
 def test_passthrough_keeps_the_digits_of_a_number_that_it_does_not_read(provider, single):
     url = single().url + route("openai")
     assert send(url, b'{"model": "m", "messages": [], "x": 1e999}').status == 200
-    assert provider.calls[0].body["x"] == float("inf")
+    assert b'"x":1e999' in provider.calls[0].body
     assert send(url, b'{"model": "m", "messages": [], "x": NaN}').status == 400
 
 
@@ -95,6 +95,8 @@ def test_large_requests_share_one_allowance_until_their_first_output(provider, s
     holder = ask_large("slow", stream=True)
     refused = ask_large("m")
     assert (holder.status, refused.status, refused.headers["retry-after"]) == (200, 503, "1")
+    dense = json.dumps(question("openai") | {"x": [0] * 200_000}).encode()
+    assert len(dense) < UNCOUNTED_BYTES and send(url + route("openai"), dense).status == 503
     assert "max_pending_bytes" in refused.json["error"]["message"] and ask(url, "openai").read().stop
     output.set()
     wait_for(lambda: ask_large("m").status == 200, "the allowance to be free")
