@@ -2,6 +2,7 @@
 
 from sseproxy.core.jsontext import Json
 from sseproxy.core.record import Tokens
+from sseproxy.formats.billing import billing_of
 from sseproxy.formats.interfaces import Classifier, Signal, count
 
 
@@ -39,6 +40,11 @@ class ConverseClassifier(Classifier):
             cached, written = count(usage, "cacheReadInputTokens"), count(usage, "cacheWriteInputTokens")
             total = count(usage, "inputTokens") + cached + written
             self.tokens = Tokens(input=total, output=count(usage, "outputTokens"), cached=cached, cache_write=written)
+            for_an_hour = sum(
+                count(each, "inputTokens") for each in usage.get("cacheDetails") or () if each.get("ttl") == "1h"
+            )
+            tier = (metadata.get("serviceTier") or {}).get("type")
+            self.billing = billing_of(None, {"cache_write_1h_tokens": for_an_hour}, service_tier=tier)
 
 
 def is_clients_call(block: Json) -> bool:

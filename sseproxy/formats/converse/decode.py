@@ -2,23 +2,14 @@
 
 from base64 import b64decode, b64encode
 
-from sseproxy.core.errors import bad_answer
-from sseproxy.core.events import Reason
 from sseproxy.core.jsontext import Json, as_text
 from sseproxy.core.model import Call, Text, Thinking
 from sseproxy.formats.converse.classify import blocks_of, is_clients_call
 from sseproxy.formats.interfaces import Decoder
+from sseproxy.formats.reasons import BEDROCK
 from sseproxy.formats.sequencer import Sequencer
+from sseproxy.formats.sources import source_of
 
-_REASONS: dict[str, Reason] = {
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "tool_use": "stop",
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "guardrail_intervened": "filtered",
-    "content_filtered": "filtered",
-}
 _MEDIA = ("image", "audio", "video", "document")
 
 
@@ -39,13 +30,14 @@ class ConverseDecoder(Decoder):
         elif "messageStart" in data:
             self.out.start()
         elif (event := data.get("messageStop")) and event.get("stopReason"):
-            self._stop(event)
+            self.out.stop_for(BEDROCK, event["stopReason"])
 
     def body(self, data: Json) -> None:
-        self._stop(data)
+        self.out.stop_for(BEDROCK, data["stopReason"])
         for index, block in enumerate(blocks_of(data)):
             self._start(index, block)
-            self._delta(index, _as_delta(block))
+            for delta in _as_deltas(block):
+                self._delta(index, delta)
             self._close(index)
 
     def _start(self, index: int, start: Json) -> None:
@@ -66,8 +58,17 @@ class ConverseDecoder(Decoder):
                 self.out.append((index, Call), value.get("input") or "")
             elif kind == "reasoningContent":
                 self._reasoning(index, value)
+            elif kind == "citation":
+                self._cite(value)
             else:
-                self.out.drop("citations" if kind == "citation" else kind, visibly=kind in _MEDIA)
+                self.out.drop(kind, visibly=kind in _MEDIA)
+
+    def _cite(self, citation: Json) -> None:
+        page = (citation.get("location") or {}).get("web") or {}
+        if source := source_of(page.get("url"), citation.get("title")):
+            self.out.cite(source)
+        else:
+            self.out.drop("citations")
 
     def _text(self, index: int, text: str) -> None:
         if not self.out.get((index, Text)):
@@ -91,19 +92,13 @@ class ConverseDecoder(Decoder):
         for kind in (Thinking, Text, Call):
             self.out.close((index, kind))
 
-    def _stop(self, event: Json) -> None:
-        if (reason := event["stopReason"]) not in _REASONS:
-            raise bad_answer(f"stopped without a whole answer ({reason})")
-        self.out.finish.reason = _REASONS[reason]
 
-
-def _as_delta(block: Json) -> Json:
-    """A whole block, as the one delta that would have streamed it."""
+def _as_deltas(block: Json) -> list[Json]:
+    """A whole block, as the deltas that would have streamed it."""
     if "toolUse" in block:
-        return {"toolUse": {"input": as_text(block["toolUse"].get("input") or {})}}
+        return [{"toolUse": {"input": as_text(block["toolUse"].get("input") or {})}}]
     if reasoning := block.get("reasoningContent"):
-        return {"reasoningContent": reasoning.get("reasoningText") or reasoning}
+        return [{"reasoningContent": reasoning.get("reasoningText") or reasoning}]
     if cited := block.get("citationsContent"):
-        text = "".join(each.get("text") or "" for each in cited.get("content") or ())
-        return {"text": text, "citation": cited.get("citations")}
-    return block
+        return [*(cited.get("content") or ()), *({"citation": each} for each in cited.get("citations") or ())]
+    return [block]

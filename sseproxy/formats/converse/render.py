@@ -33,7 +33,7 @@ def render(request: Request, to: Destination) -> Json:
     if output and output.schema:
         structure = {"jsonSchema": {"name": output.name, "schema": as_text(output.schema)}}
         body["outputConfig"] = {"textFormat": {"type": "json_schema", "structure": structure}}
-    if to.quirks.cache_marks and family.caches:
+    if to.profile.cache_marks or (to.quirks.cache_marks and family.caches):
         _add_cache_points(body, anywhere=family.is_claude)
     return body
 
