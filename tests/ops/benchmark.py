@@ -105,8 +105,7 @@ def rows(location, options):
         print(f"{options.rows:,} rows")
         report("finding a row by its id", lambda: find(ledger, "vendor-7")[0])
         report("two common filters that never meet", lambda: search(ledger, Filter(key="key0", provider="p1"), 25))
-    if isinstance(place, Path):
-        print(f"  {'size per row':<38}{place.stat().st_size / options.rows:6.0f} bytes")
+    print(f"  {'size per row':<38}{size_of(place) / options.rows:6.0f} bytes")
     for words in "--version", "show ticket-7", "usage --by day", "usage --by model", "usage --by tag:project":
         where = [] if words == "--version" else ["--ledger", str(place)]
         command = [sys.executable, "-m", "sseproxy", *words.split(), *where]
@@ -142,6 +141,13 @@ def write_in_format_1(place, entries):
         for _, text in entries:
             writes.xadd("sseproxy:requests", {"row": text})
         writes.execute()
+
+
+def size_of(place):
+    if isinstance(place, Path):
+        return place.stat().st_size
+    with redis.Redis.from_url(place.url) as server:
+        return server.info("memory")["used_memory"]
 
 
 def seconds(action):

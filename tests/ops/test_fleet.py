@@ -184,6 +184,23 @@ def test_limits_hold_across_processes_and_a_restart_and_refuse_in_each_format(fl
     assert len(provider.calls) == admitted.total()
 
 
+def test_parallel_requests_cannot_all_pass_a_budget_on_any_process(fleet, provider):
+    others_are_refused = threading.Event()
+    provider.script("m", Reply(*answers.stream("openai").cut, others_are_refused))
+
+    def status(number):
+        response = fleet.ask(number, key="tokens", stream=True, max_tokens=5 * TOKENS)
+        return response.status, response
+
+    with ThreadPoolExecutor(40) as pool:
+        results = list(pool.map(status, range(40)))
+    others_are_refused.set()
+    for _, response in results:
+        response.read()
+    assert Counter(each for each, _ in results) == {200: 2, 429: 38}
+    assert len(provider.calls) == 2
+
+
 def test_one_machine_spares_the_other_a_target_that_is_cooling(machines, provider):
     provider.script("busy", refusal("openai", 429, headers={"retry-after": "600"}))
     assert machines.ask(0, model="either").read().text
