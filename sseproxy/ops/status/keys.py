@@ -4,12 +4,12 @@ import time
 from typing import NamedTuple
 
 from sseproxy.config.keys import Key
+from sseproxy.ops.counters import NOTHING
 from sseproxy.ops.ledger.interface import MINUTE, LedgerError
 from sseproxy.ops.ledger.search import Filter, search
 from sseproxy.ops.ledger.totals import Totals, day_of, month_of
 from sseproxy.ops.limits import Use
 from sseproxy.ops.status.rendering import Site, render
-from sseproxy.ops.tab import NOTHING
 
 REFUSALS = 50  # the latest failed requests, in which a key that is at its rate would be
 

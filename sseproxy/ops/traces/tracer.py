@@ -40,7 +40,7 @@ class Tracer:
         if endpoint := config.server.otlp_endpoint:
             self._spool = Spool(_Collector(config, endpoint).send, limit=MAX_WAITING, pause=PAUSE)
 
-    def observers(self, header: Callable[[str], str | None]) -> list[Observer]:
+    def follow(self, header: Callable[[str], str | None]) -> list[Observer]:
         """What follows one request: nothing if its caller has chosen not to sample it."""
         if self._spool and (parent := parent_of(header)).sampled:
             return [OnRecord(partial(_queue, self._spool, parent))]
