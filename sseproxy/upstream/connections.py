@@ -1,6 +1,7 @@
 """urllib3's connections, with what a gateway needs besides: a call that another thread can cancel."""
 
 import http.client
+import os
 import socket
 import threading
 import time
@@ -15,6 +16,10 @@ MAX_IDLE_SECONDS = 60  # routers on the way forget idle connections without a wo
 _CHUNK_FRAMING = 16  # bytes; enough for an HTTP chunk's size line and line ends
 
 _current: ContextVar["Lease"] = ContextVar("lease")
+_idle: dict["_LeasedConnection", float] = {}  # since when, the oldest first
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 class Lease:
@@ -39,8 +44,11 @@ class Lease:
             raise ConnectionAbortedError
 
     def release(self) -> None:
-        if connection := self._connection:
-            connection.idle_since, self._connection = time.monotonic(), None
+        connection, self._connection = self._connection, None
+        if connection:
+            with connection.handover:
+                if connection.lease is self and connection.sock:
+                    _idle[connection] = time.monotonic()
 
     def cancel(self) -> None:
         """Wakes the thread that is sending or reading. The connection may have passed to another call by now."""
@@ -76,13 +84,26 @@ class _LeasedConnection(HTTPConnection):
         super().__init__(*args, **kwargs)
         self.lease: Lease | None = None
         self.handover = threading.Lock()
-        self.idle_since = time.monotonic()
 
     @property
     def is_connected(self) -> bool:
         """The pool asks this before it uses a connection again."""
-        is_recent = time.monotonic() - self.idle_since < MAX_IDLE_SECONDS
-        return is_recent and not _current.get().needs_new_connection and super().is_connected
+        _close_stale(look_at_all=False)
+        with self.handover:
+            self.lease = lease = _current.get()
+            _idle.pop(self, None)
+        if lease.needs_new_connection or not self.sock:
+            return False
+        if not super().is_connected:
+            _close_stale(look_at_all=True)  # a provider that closed this one has probably closed others
+            return False
+        return True
+
+    def close_if_stale(self, oldest: float) -> None:
+        with self.handover:
+            if self in _idle and (_idle[self] <= oldest or not super().is_connected):
+                del _idle[self]
+                self.close()
 
     def connect(self) -> None:
         self.lease = None
@@ -96,6 +117,15 @@ class _LeasedConnection(HTTPConnection):
         lease.take(self)
         self.timeout = None  # it was for connecting; a long upload is timed like any other wait for output
         super().request(*args, **kwargs)
+
+
+def _close_stale(look_at_all: bool) -> None:
+    """urllib3 would keep a connection that is not asked for again for ever, even after the provider has closed it."""
+    oldest = time.monotonic() - MAX_IDLE_SECONDS
+    for connection, since in _idle.copy().items():
+        if since > oldest and not look_at_all:
+            return
+        connection.close_if_stale(oldest)
 
 
 @cache

@@ -15,6 +15,8 @@ from tests.support.environment import PATIENCE, made_up_key
 from tests.support.provider import DROP, JSON, RESET, Provider, Reply, refusal
 from tests.support.sockets import refusing_port, table_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word for its older routes
+
 SOUND = bytes(range(256)) * 40 + b"\r\n\r\ndata: [DONE]\n\n"
 FILE = ("a b.wav", SOUND, "audio/wav")
 USAGE = {"input_tokens": 4, "output_tokens": 6, "total_tokens": 10}

@@ -26,7 +26,7 @@ from tests.support.serve import Served
 REQUESTS = int(os.environ.get("SSEPROXY_TEST_SOAK", "500"))
 SEED = int(os.environ.get("SSEPROXY_TEST_SEED", "1"))
 ROUNDS = 5 if REQUESTS > 5000 else 2  # the first is the warm-up
-CLIENTS, MAX_STREAMS = 32, 128
+CLIENTS, MAX_STREAMS, THREADS_AT_REST = 32, 128, 6
 SERVER = {"max_streams": MAX_STREAMS, "keepalive": KEEPALIVE, "first_output_timeout": TIMEOUT, "idle_timeout": TIMEOUT}
 # glibc lets each thread keep up to 240 KB of freed blocks. That fills slowly, and would hide a leak.
 ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
@@ -104,5 +104,5 @@ def at_rest(gateway, provider, records, level):
     if level:
         wait_for(lambda: all(map(int.__le__, holdings(gateway)[:2], level[:2])), f"a return to {level}")
     else:
-        time.sleep(0.3)  # if that is too short, the level is only the more lenient
+        wait_for(lambda: holdings(gateway).threads <= THREADS_AT_REST, "idle threads to end")
     return holdings(gateway)

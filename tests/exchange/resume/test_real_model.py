@@ -62,12 +62,7 @@ def test_an_answer_ends_whole_wherever_its_server_is_killed(embed):
             assert result.stop and gateway.record().repairs == ["continued"]
             same += result.text == uncut
             if result.text != uncut:
-                at = next(
-                    at
-                    for at, pair in enumerate(zip(uncut + "\0", result.text + "\1", strict=False))
-                    if len({*pair}) > 1
-                )
-                print(
-                    f"\nkill {point}: {uncut[max(at - 40, 0) : at]!r} + {result.text[at : at + 40]!r}, not {uncut[at : at + 40]!r}"
-                )
+                at = len(os.path.commonprefix([uncut, result.text]))  # noqa: RUF071 (characters are meant)
+                before, got, wanted = uncut[:at][-40:], result.text[at:][:40], uncut[at:][:40]
+                print(f"\nkill {point}: after {before!r} came {got!r}, not {wanted!r}")
     print(f"\n{same} of {POINTS} equal the uncut answer of {len(uncut)} characters")
