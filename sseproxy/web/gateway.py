@@ -16,11 +16,12 @@ from sseproxy.exchange.backends import Backends
 from sseproxy.exchange.caller import Caller
 from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.local import local_reply
-from sseproxy.exchange.observer import OnRecord
+from sseproxy.exchange.observer import Observer, OnRecord
 from sseproxy.formats import registry
 from sseproxy.ops import log
 from sseproxy.ops.accounting import Accounting, has_budget
 from sseproxy.ops.captures import Capture
+from sseproxy.ops.traces.tracer import Tracer
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.server.host import Drain
 from sseproxy.state.responses.stage import StoredResponses
@@ -53,6 +54,7 @@ class Gateway:
         self._setup = Backends(config, self._cooldowns), Access(config, self._standalone)
         self._accounting = Accounting(config, self._cooldowns, standalone=self._standalone)
         self._stored = StoredResponses(config, standalone=self._standalone)
+        self._tracer = Tracer(config)
         self._slots = Slots(config.server.max_streams, self._accounting.add_streams)
         self._drain = Drain(config.server.drain_timeout)
         weakref.finalize(self, self._slots.end_all)  # also runs at exit
@@ -70,6 +72,7 @@ class Gateway:
         self._slots.end_all()
         self._accounting.close()
         self._stored.close()
+        self._tracer.close()
         backends.http.close()
         access.keys.close()
         threads.end_idle()
@@ -91,7 +94,8 @@ class Gateway:
         config, secrets = backends.config, backends.keyring.secrets
         client, route = registry.routed(path) or (registry.guessed(path, request.headers.get), None)
         caller = Caller(request.headers.get, self._drain.stop_at)
-        exchange = Exchange(client, config.server, caller, [OnRecord(self._finished)], secrets)
+        finished = partial(self._finished, self._tracer.follow(caller.header))
+        exchange = Exchange(client, config.server, caller, [OnRecord(finished)], secrets)
         watch_client(exchange, request.environ)
         if config.server.captures:
             exchange.observers.insert(0, Capture(exchange, config.folder / config.server.captures, secrets))
@@ -123,7 +127,9 @@ class Gateway:
         stored = partial(self._stored.stage, backends)
         return [stored, local_reply] if backends.config.server.local_replies else [stored]
 
-    def _finished(self, record: Record) -> None:
+    def _finished(self, traced: list[Observer], record: Record) -> None:
         record = self._accounting.record(record, wait_for_price=bool(self._on_complete))
+        for observer in traced:  # only now does the record have its costs
+            observer.finished(record)
         log_format = self._setup[0].config.server.log_format
         log.report(record, self._on_complete, to_stderr=self._standalone, log_format=log_format)

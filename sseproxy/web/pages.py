@@ -12,17 +12,18 @@ from sseproxy.formats.interfaces import VERSION, Wire
 from sseproxy.ops.accounting import Accounting
 from sseproxy.routing.router import Router
 from sseproxy.state.responses.stage import StoredResponses
-from sseproxy.web import own_key, stored_pages
+from sseproxy.web import own_key, status, stored_pages
 from sseproxy.web.access import Access
 
 _MODELS = re.compile(VERSION + "/models(/(?P<name>.+))?")
 _OWN_KEY = re.compile(VERSION + "/key")
-_ADMIN_PATHS = ("", "/metrics")
 
 
 def respond(
     request: Request, path: str, backends: Backends, access: Access, accounting: Accounting, stored: StoredResponses
 ) -> Response:
+    if status.is_page(request, path):
+        return status.respond(request, path, backends.config, access, accounting)
     routed = registry.routed(path)
     wire = (routed[0] if routed else registry.guessed(path, request.headers.get)).wire
     try:
@@ -31,9 +32,9 @@ def respond(
             return Response(status=204)
         if path == "/healthz":
             return _json({"status": "ok"})
-        if request.method in ("GET", "HEAD") and path in _ADMIN_PATHS:
+        if request.method in ("GET", "HEAD") and path == "/metrics":
             access.require_admin(request)
-            return _metrics(accounting) if path else _status_page(request, accounting)
+            return _metrics(accounting)
         key = access.key_of(request)
         if routed and "websocket" in request.headers.get("upgrade", "").lower():
             raise CallerError(426, "WebSockets are not offered. Use POST.")  # on which Codex falls back at once
@@ -48,8 +49,8 @@ def respond(
         raise no_route(request)
     except ApiError as error:
         headers = {"allow": "POST"} if error.status == 405 else {}
-        if error.status == 401 and path in _ADMIN_PATHS:
-            headers["www-authenticate"] = 'Basic realm="sseproxy: any name, and an admin key as the password"'
+        if error.status == 401 and path == "/metrics":
+            headers["www-authenticate"] = status.CHALLENGE
         return Response(wire.error_json(error), error.status, headers, content_type="application/json")
 
 
@@ -78,13 +79,6 @@ def _models(wire: Wire, name: str | None, router: Router, access: Access, key: s
 def _metrics(accounting: Accounting) -> Response:
     body, content_type = accounting.metrics()
     return Response(body, content_type=content_type)
-
-
-def _status_page(request: Request, accounting: Accounting) -> Response:
-    from sseproxy.ops.page import POLICY
-
-    headers = {"content-security-policy": POLICY, "cache-control": "no-store"}
-    return Response(accounting.page(request.root_url.rstrip("/")), headers=headers, mimetype="text/html")
 
 
 def _json(body: Json, headers: dict[str, str] | None = None) -> Response:
