@@ -9,7 +9,7 @@ from textwrap import shorten
 from sseproxy.core.errors import ApiError
 from sseproxy.core.events import Finish, Reply, Start
 from sseproxy.core.jsontext import as_object, as_text, dumps
-from sseproxy.core.model import Request, Text
+from sseproxy.core.model import Instruction, Request, Text
 from sseproxy.exchange.attempts import from_reply
 from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.outbound import reply_plan
@@ -45,12 +45,13 @@ def _body(asked: ClientRequest, client: Format) -> bytes | None:
 
 def _only_user_text(request: Request) -> bool:
     kinds = {(message.role, type(part)) for message in request.messages for part in message.parts}
-    return kinds == {("user", Text)}
+    return kinds - {("user", Instruction)} == {("user", Text)}
 
 
 def _answer(asked: ClientRequest, request: Request) -> str | None:
-    system = [text for text in request.system if text]
-    texts = [part.text for message in request.messages for part in message.parts]
+    parts = list(request.all_parts())
+    system = [text for text in request.system if text] + [part.text for part in parts if isinstance(part, Instruction)]
+    texts = [part.text for part in parts if not isinstance(part, Instruction)]
     if not (output := request.json_output):
         if _is_warm_up(system, texts, request.max_tokens):
             return "OK"

@@ -43,7 +43,8 @@ def as_strict(schema: Json) -> Json | None:
     """For OpenAI's strict mode, if the schema can go there with its meaning. Optional properties cannot."""
 
     def closed(node: Json) -> Json:
-        return _closed(_each(node, closed))
+        inner = _each(node, closed)
+        return inner if "additionalProperties" in node else _closed(inner)
 
     strict = closed(schema)
     is_object = strict.get("type") == "object" and "anyOf" not in strict

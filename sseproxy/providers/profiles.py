@@ -13,6 +13,7 @@ from sseproxy.core.patterns import matches
 from sseproxy.core.profile import Profile
 
 _PREFIX = re.compile(r"^(ft:|([a-z-]+\.)+(?=[a-z]))")  # a fine-tuned model's, or Bedrock's region and vendor
+_CLAUDE = re.compile(r"claude-(?:([a-z]+)-)?(\d\d?)(?:-(\d\d?))?(?!\d)(?:-([a-z]+))?")  # the family came last until 4
 
 
 def profile_for(provider: Provider, model: str) -> Profile:
@@ -40,12 +41,20 @@ def rules() -> list[Json]:
 
 @lru_cache(maxsize=1024)
 def _built_in(preset: str | None, model: str) -> Profile:
-    name = plain_name(model)
+    name = _rule_name(plain_name(model))
     settings: Json = {}
     for rule in rules():
         if matches(name, rule.get("models", ["*"])) and matches(preset or "none", rule.get("presets", ["*"])):
             settings |= without(rule, "models", "presets")
     return msgspec.convert(settings, Profile)
+
+
+def _rule_name(name: str) -> str:
+    """Claude's names have changed their order, and a date looks like a version, so rules get one form of them."""
+    if not (found := _CLAUDE.search(name)):
+        return name
+    family, major, minor, late_family = found.groups()
+    return f"claude-{family or late_family}-{major}.{minor or 0}"
 
 
 def _from_model_lists(provider: Provider, model: str, profile: Profile) -> Json:

@@ -19,9 +19,10 @@ MAX_RETRIES = 4
 
 _BETA_HEADER, _BETA_FIELD = "anthropic-beta", "anthropic_beta"  # Bedrock takes the flags in the body
 _UNVERIFIED = re.compile(
-    r"signature|invalid_encrypted_content|encrypted.content.{0,200}(verif|decrypt)|(verif|decrypt).{0,40}encrypted"
-    r"|thinking\W{1,3}block|item.{1,12}\brs_"
+    r"signature|invalid\W{0,2}_?encrypted_(content|index)|encrypted.content.{0,200}(verif|decrypt)|(verif|decrypt).{0,40}encrypted"
+    r"|thinking\W{1,3}block|item.{1,12}\b(rs|ws)_"
 )
+_MISSING = re.compile(r"missing|passed back|required")
 _CACHING = re.compile(r"cache.?control|prompt cach")
 
 
@@ -29,8 +30,9 @@ class Hints:
     """Call `applied` before each try, `refused` after a failed one, and `succeeded` after the last."""
 
     def __init__(self, lessons: Lessons, target: Target) -> None:
-        self._lessons, self._model = lessons, f"{target.name}/{target.model}"
-        self._changes = lessons.about(self._model)
+        self._lessons, self._model = lessons, target.model
+        self._target = f"{target.name}/{target.model}"
+        self._changes = lessons.about(self._target)
         self._learned: list[Lesson] = []
         self._retries = 0
         self._sent: Json = {}  # the last try's settings
@@ -56,7 +58,8 @@ class Hints:
         if error.status not in (400, 422) or error.overflow or self._retries == MAX_RETRIES:
             return False
         self._retries += 1
-        found = dict(change for complaint in complaints_in(error) for change in self._changes_for(complaint))
+        complaints = complaints_in(error, self._model)
+        found = dict(change for complaint in complaints for change in self._changes_for(complaint))
         new = [change for change in found if change not in self._changes]
         self._changes += new
         self._learned += [change for change in new if found[change]]
@@ -64,7 +67,7 @@ class Hints:
 
     def succeeded(self) -> None:
         if self._learned:
-            self._lessons.add(self._model, self._learned)
+            self._lessons.add(self._target, self._learned)
 
     def _settings(self, body: Json) -> Json:
         fields = dict(kinds.settings_in(body, self._own))
@@ -76,7 +79,7 @@ class Hints:
             yield Lesson(PAST_SIGNED), False
         elif self._translated and _CACHING.search(complaint):
             yield Lesson(CACHE_MARKS), "maximum" not in complaint and "ttl" not in complaint
-        elif self._translated and PAST_TEXT in complaint:
+        elif self._translated and PAST_TEXT in complaint and not _MISSING.search(complaint):
             yield Lesson(PAST_TEXT), False
         elif named := [flag for flag in self._betas if flag.lower() in re.findall(r"[\w-]+", complaint)]:
             yield from ((Lesson(BETA, flag), True) for flag in named)

@@ -24,19 +24,22 @@ _OUT_OF_RANGE = re.compile(
     r"|m(ax|in)imum|exceed|too (high|low|large|small|big)|[\[(]-?[\d.]+, ?[\d.]+[\])]"
 )
 _CONFLICT = re.compile(r"\b(both|together|when|while|unless|only one|incompatible|combin\w+|exclusive|same time)\b")
-_ABOUT_A_TOOL = re.compile(r"tools\W{1,3}\d|schema")  # a property may have any name
+_ABOUT_A_TOOL = re.compile(
+    r"tools\W{1,3}\d|(invalid|input|json).schema|\bproperties\.|schema for"
+)  # a property may have any name
 _THIS_REQUEST = re.compile(r"tool.?choice|forc(es?|ed|ing) |max\w*tokens|response.format|messages\W{1,3}\d")
 _NUMBER = re.compile(r"(?<![\w-])(?<!\d\.)-?\d{1,9}(?:\.\d{1,9})?(?!\w)")
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
-def complaints_in(error: ApiError) -> list[str]:
+def complaints_in(error: ApiError, model: str) -> list[str]:
     """Each thing that the provider objects to, in lower case. Validators echo the request, which is left out."""
     message = error.message[:MAX_TEXT]
     listed = list(_entries(as_object(error.body))) or list(map(" ".join, _PRINTED_ENTRY.findall(message)))
     lines = re.split(r"\n(?=\S)", re.sub(r"input_value=.*", "", message))
     said = listed or [f"{line} {error.param or ''} {error.code or ''}" for line in lines]
-    return [each[:MAX_TEXT].lower() for each in said[:MAX_COMPLAINTS]]
+    name = re.compile(rf"(?<![\w-]){re.escape(model.lower())}(?![\w-])")  # it may hold a word such as "thinking"
+    return [name.sub("model", each[:MAX_TEXT].lower()) for each in said[:MAX_COMPLAINTS]]
 
 
 def _entries(node: Any) -> Iterator[str]:

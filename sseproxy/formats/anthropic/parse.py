@@ -111,6 +111,7 @@ class _Body(Struct):
     thinking: ThinkingConfig | None = None
     output_config: _Output | None = None
     output_format: _Format | None = None
+    cache_control: Json | None = None
 
 
 def parse(data: Json) -> Request:
@@ -128,6 +129,8 @@ def parse(data: Json) -> Request:
     output = body.output_config or _Output()
     request.effort = output.effort
     _history(request, body.messages)
+    if body.cache_control and request.messages and (last := request.messages[-1].parts):
+        last[-1].cache = cache_mark(request, body.cache_control)
     if choice := body.tool_choice:
         read_choice(request, choice.type, choice.name)
         request.parallel_calls = False if choice.disable_parallel_tool_use else None

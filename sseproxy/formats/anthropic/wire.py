@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sseproxy.core.errors import ApiError
-from sseproxy.core.jsontext import Json
+from sseproxy.core.jsontext import Json, without
 from sseproxy.core.profile import SAMPLING
 from sseproxy.core.quirks import Quirks
 from sseproxy.formats.interfaces import VERSION, Wire, count, plain, value_of
@@ -64,8 +64,10 @@ class AnthropicWire(Wire):
         messages, found = plain(body["messages"]), False
         for message in messages:
             if isinstance(blocks := message["content"], list):
-                message["content"] = [b for b in blocks if not is_foreign(b.get("signature") or b.get("data"))]
-                found = found or len(message["content"]) < len(blocks)
+                message["content"] = _without_foreign_searches(
+                    [b for b in blocks if not is_foreign(b.get("signature") or b.get("data"))]
+                )
+                found = found or message["content"] != blocks
         if found:
             body["messages"] = [message for message in messages if message["content"]]
             if needs_signed_thinking(body["messages"]):
@@ -92,6 +94,21 @@ class AnthropicWire(Wire):
     def model_list(self, entries: list[Json]) -> Json:
         ids = [entry["id"] for entry in entries] or [None]
         return {"data": entries, "has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+
+
+def _without_foreign_searches(blocks: list[Json]) -> list[Json]:
+    """Another provider's results and citations came through a translation, so they lack Anthropic's encrypted fields."""
+    results = [block for block in blocks if block.get("type") == "web_search_tool_result"]
+    foreign = {each["tool_use_id"] for each in results if _is_unsigned(each.get("content"), "encrypted_content")}
+    return [
+        without(block, "citations") if _is_unsigned(block.get("citations"), "encrypted_index") else block
+        for block in blocks
+        if (block.get("tool_use_id") or block.get("id")) not in foreign
+    ]
+
+
+def _is_unsigned(items: Any, field: str) -> bool:
+    return isinstance(items, list) and any(item.get(field) == "" for item in items)
 
 
 def can_think(body: Json) -> bool:

@@ -8,6 +8,8 @@ from sseproxy.core.jsontext import Json
 from sseproxy.formats.interfaces import VERSION, plain
 from sseproxy.formats.openai.wire import OpenAIWire
 
+_PROOFS = {"reasoning": "encrypted_content", "web_search_call": "id"}  # what only an item's issuer can verify
+
 
 class ResponsesWire(OpenAIWire):
     name = family = "responses"
@@ -22,7 +24,7 @@ class ResponsesWire(OpenAIWire):
         items = plain(body.get("input"))
         if not isinstance(items, list):
             return False
-        kept = [i for i in items if i.get("type") != "reasoning" or not is_foreign(i.get("encrypted_content"))]
+        kept = [i for i in items if not is_foreign(i.get(_PROOFS.get(i.get("type"))))]
         if len(kept) == len(items):
             return False
         for item in kept:
