@@ -5,20 +5,20 @@ import secrets
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from math import ceil
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, GatewayError
 from sseproxy.core.events import Editor
-from sseproxy.core.record import Attempt, Ending, Record
+from sseproxy.core.record import Ending, Record
 from sseproxy.exchange import headers
 from sseproxy.exchange.attribution import Attribution
 from sseproxy.exchange.caller import Caller, ClientLeft
 from sseproxy.exchange.observer import Observer
-from sseproxy.exchange.outcome import MAX_RECORDED_TEXT, Outcome, total_tokens
+from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.pump import Pump, Source
+from sseproxy.exchange.recording import MAX_RECORDED_TEXT, with_outcomes
 from sseproxy.formats.interfaces import ClientRequest, Format
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.plan import ReplyPlan
@@ -43,12 +43,14 @@ class Exchange:
     ) -> None:
         self.client, self.server, self.caller, self.observers = client, server, caller, list(observers)
         self.id, self.started_at = secrets.token_hex(12), time.time()
+        # What the web layer and the stages find out
         self.key: str | None = None  # the caller's name
         self.attribution = Attribution()
         self.editors: list[Callable[[], Editor]] = []  # from stages; with any, the reply is rebuilt
         self.pinned: list[Target] = []  # if any, the only targets: they hold state that the request names
         self.names_state = False  # it names an id that some provider may hold
         self.reserve: Callable[[Exchange, Target], None] | None = None  # may refuse, once the first target is known
+        # What answering it finds out
         self.first_choice: str | None = None
         self.local = False  # the gateway answered by itself
         self.status: int | None = None
@@ -59,8 +61,7 @@ class Exchange:
         self._first_output_seconds: float | None = None
         self._pumps: list[Pump] = []
         self._error: ApiError | None = None
-        self._resumed: dict[int, str] = {}  # the repair that followed each attempt that broke off
-        self._answered = self._delivered = self._finished = False
+        self._delivered = self._finished = False
 
     @property
     def streaming(self) -> bool:
@@ -106,7 +107,7 @@ class Exchange:
 
     def resumed(self, repair: str) -> None:
         """The last attempt broke off, and a further one is about to take over."""
-        self._resumed[len(self._pumps) - 1] = repair
+        self._pumps[-1].resumed_by = repair
 
     def answer_locally(self, body: bytes) -> bytes:
         self.local = True
@@ -119,15 +120,15 @@ class Exchange:
         """The one clean-up path. Only the first call counts."""
         if self._finished:
             return
-        self._finished, seconds = True, time.monotonic() - self._began
-        self._answered = self.stream.ending is not None  # what is read from here on reaches no client
+        self._finished = True
+        record = self._own_record()  # now, since what the pumps still read reaches no client
         try:
             for observer in self.observers:
                 observer.settled()
             for pump in self._pumps:
                 pump.close()
         finally:
-            record = self._record([pump.outcome() for pump in self._pumps], seconds)
+            record = with_outcomes(record, [pump.outcome() for pump in self._pumps], self._began, self._secrets)
             observers, self.observers = self.observers, []  # they may refer back to this exchange
             for observer in observers:
                 observer.finished(record)
@@ -156,65 +157,36 @@ class Exchange:
 
     def _settle(self, status: int, target_is_known: bool) -> None:
         self.status = status
-        is_events = self.streaming and not self.asked.array
-        self.headers["content-type"] = "text/event-stream; charset=utf-8" if is_events else "application/json"
-        if self.streaming:
-            self.headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        self.headers |= headers.of_answer(self.asked) if status == 200 else {"content-type": "application/json"}
         if target_is_known and self._pumps:
-            pump = self._pumps[-1]
-            self.headers |= headers.to_client(pump.reader.headers, self._secrets)
-            if status == 200 and self.asked.raw:
-                self.headers["content-type"] = headers.raw_content_type(pump.reader.headers)
-            if target := pump.source.target:
-                self.headers["x-sseproxy-target"] = quote(f"{target.name}/{target.model}", safe="/:@+=[]")
+            source = self._pumps[-1].source
+            is_raw = status == 200 and self.asked.raw
+            self.headers |= headers.to_client(source.reader.headers, source.target, is_raw, self._secrets)
 
-    def _record(self, outcomes: list[Outcome], seconds: float) -> Record:
-        attempts = [
-            self._as_attempt(each, each.target, place in self._resumed)
-            for place, each in enumerate(outcomes)
-            if each.target
-        ]
-        last = outcomes[-1] if outcomes else None
-        repairs = last.repairs if last and (last.whole or not self.local) else []
-        if last and last.whole:
-            repairs = [*dict.fromkeys(self._resumed.values()), *repairs]
-        breakdown = last.breakdown if last and last.whole else None
+    def _ending(self) -> Ending:
+        if self._error:
+            return "failed"
+        # Only with the socket in sight does an unfinished iteration show that the last write failed.
+        last_write_failed = self.caller.has_left and not self._delivered
+        return "abandoned" if self.stream.ending is None or last_write_failed else "clean"
+
+    def _own_record(self) -> Record:
         return Record(
             id=self.id,
             started_at=self.started_at,
             client_format=self.client.wire.name,
-            upstream_format=last.upstream_format if last else None,
             operation=self.asked.operation,
             stream=self.asked.stream,
             key=self.key,
             model=self.asked.model[:MAX_RECORDED_TEXT] or None,
-            target=attempts[-1].target if attempts else None,
             first_choice=self.first_choice,
             local=self.local,
-            attempts=attempts,
             status=self.status or CLIENT_LEFT,
-            ending="failed" if breakdown else self._ending(repairs),
-            error=self._error.message[:MAX_RECORDED_TEXT] if self._error else breakdown,
-            repairs=repairs,
-            dropped=[each[:100] for each in last.dropped[:100]] if last else [],
-            tokens=total_tokens(outcomes),
-            tokens_partial=any(each.tokens_partial for each in outcomes),
+            ending=self._ending(),
+            error=self._error.message[:MAX_RECORDED_TEXT] if self._error else None,
             tags=self.attribution.tags,
             user=self.attribution.user,
             caller_request_id=self.attribution.caller_request_id,
             first_output_seconds=self._first_output_seconds,
-            seconds=seconds,
+            seconds=time.monotonic() - self._began,
         )
-
-    def _as_attempt(self, outcome: Outcome, target: Target, resumed: bool) -> Attempt:
-        if outcome.request_id and any(secret in outcome.request_id for secret in self._secrets()):
-            outcome = replace(outcome, request_id=None)
-        return outcome.as_attempt(target, self._began, resumed and outcome.first_output_seconds is not None)
-
-    def _ending(self, repairs: list[str]) -> Ending:
-        if self._error:
-            return "failed"
-        # Only with the socket in sight does an unfinished iteration show that the last write failed.
-        if not self._answered or (self.caller.has_left and not self._delivered):
-            return "abandoned"
-        return "repaired" if repairs else "clean"

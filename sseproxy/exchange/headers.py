@@ -4,9 +4,12 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from email.utils import mktime_tz, parsedate_tz
+from urllib.parse import quote
 
 from sseproxy.core.version import __version__
+from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.providers.endpoints.endpoint import Endpoint
+from sseproxy.routing.router import Target
 
 _FIXED = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": f"sseproxy/{__version__}"}
 _TO_CLIENT = re.compile(
@@ -27,10 +30,26 @@ def to_provider(
     return headers | {name.lower(): secrets[variable] for name, variable in provider.headers_env.items()}
 
 
-def to_client(headers: Mapping[str, str], secrets_now: Callable[[], Iterable[str]]) -> dict[str, str]:
+def of_answer(asked: ClientRequest) -> dict[str, str]:
+    if not asked.stream:
+        return {"content-type": "application/json"}
+    content_type = "application/json" if asked.array else "text/event-stream; charset=utf-8"
+    return {"content-type": content_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+def to_client(
+    headers: Mapping[str, str], target: Target | None, is_raw: bool, secrets_now: Callable[[], Iterable[str]]
+) -> dict[str, str]:
+    """Those that come from the provider's. Audio and plain text keep their type, unless a browser might run it."""
     passed = {name: value for name, value in headers.items() if _TO_CLIENT.fullmatch(name) and _PLAIN.fullmatch(value)}
     secrets = secrets_now() if passed else ()
-    return {name: value for name, value in passed.items() if not any(secret in value for secret in secrets)}
+    passed = {name: value for name, value in passed.items() if not any(secret in value for secret in secrets)}
+    if is_raw:
+        given = headers.get("content-type", "")
+        passed["content-type"] = given if _AUDIO_OR_TEXT.fullmatch(given) else "application/octet-stream"
+    if target:
+        passed["x-sseproxy-target"] = quote(f"{target.name}/{target.model}", safe="/:@+=[]")
+    return passed
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
@@ -47,9 +66,3 @@ def request_id(headers: Mapping[str, str]) -> str | None:
     """The provider's own id for a call."""
     found = (headers.get(name, "") for name in ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id"))
     return next((value[:200] for value in found if _PLAIN.fullmatch(value)), None)
-
-
-def raw_content_type(headers: Mapping[str, str]) -> str:
-    """The provider's, unless a browser might run it as a page."""
-    given = headers.get("content-type", "")
-    return given if _AUDIO_OR_TEXT.fullmatch(given) else "application/octet-stream"

@@ -4,10 +4,8 @@ from msgspec import Struct
 
 from sseproxy.core.billing import Billing
 from sseproxy.core.errors import ApiError, GatewayError
-from sseproxy.core.record import Attempt, Ending, Tokens
+from sseproxy.core.record import Ending, Tokens
 from sseproxy.routing.router import Target
-
-MAX_RECORDED_TEXT = 500
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
@@ -26,6 +24,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     began: float  # on the monotonic clock
     first_output_seconds: float | None
     seconds: float
+    resumed_by: str | None  # the repair, if a further attempt followed
 
     @property
     def ending(self) -> Ending:
@@ -38,29 +37,3 @@ class Outcome(Struct, frozen=True, kw_only=True):
     @property
     def tokens_partial(self) -> bool:
         return not self.whole and bool(self.first_output_seconds or self.tokens)
-
-    def as_attempt(self, target: Target, request_began: float, resumed: bool) -> Attempt:
-        error = self.error if self.ending == "failed" else None
-        return Attempt(
-            provider=target.name,
-            model=target.model,
-            key=target.key_name,
-            status=error.status if error else self.status,
-            ending=self.ending,
-            error=error.message[:MAX_RECORDED_TEXT] if error else self.breakdown,
-            seconds=self.seconds,
-            after_seconds=self.began - request_began,
-            first_output_seconds=self.first_output_seconds,
-            request_id=self.request_id,
-            resumed=resumed,
-            tokens=self.tokens,
-            estimate=self.estimate,
-            billing=self.billing,
-        )
-
-
-def total_tokens(outcomes: list[Outcome]) -> Tokens | None:
-    reported = [each.tokens for each in outcomes if each.tokens]
-    if len(reported) < 2:
-        return reported[0] if reported else None
-    return Tokens(**{kind: sum(getattr(each, kind) for each in reported) for kind in Tokens.__struct_fields__})

@@ -43,6 +43,7 @@ class Pump:
         self.heard_by_client_at = self._began = monotonic()
         self._first_output_at: float | None = None
         self._ended_at: float | None = None
+        self.resumed_by: str | None = None
 
     def run(self, server: Server, silent_since: float, final: bool) -> Iterator[bytes]:
         """The client's writes, until the gate has its verdict. `final` says that no other target could take over."""
@@ -101,6 +102,7 @@ class Pump:
             began=self._began,
             first_output_seconds=output_at and output_at - self._began,
             seconds=ended_at - self._began,
+            resumed_by=self.resumed_by,
         )
 
     def close(self) -> None:

@@ -1,14 +1,15 @@
 """Gives each conversation a fixed order of targets and keys, so that it keeps hitting one prompt cache.
 
-Each choice is scored by a hash of its name and the conversation's opening. That needs no state, so every worker and
+Each choice gets a score from a hash of the conversation's opening. That needs no state, so every worker and
 machine agrees, and a choice that fails moves only its own conversations.
 """
 
 import secrets
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from hashlib import blake2b
+from hashlib import blake2b, shake_128
 from math import inf, log
 from typing import Any
 
@@ -29,11 +30,11 @@ class Conversation:
 
     def spread(self, targets: tuple[str, ...], weights: tuple[float, ...]) -> tuple[str, ...]:
         """Each target comes first for its share of all conversations. Those of weight 0 come last, as listed."""
-        waits: dict[str, float] = {}
-        for target, weight in zip(targets, weights, strict=True):
-            chance = (int.from_bytes(self._hash(target)[:6]) + 1) / 2**48
-            waits[target] = min(-log(chance) / weight if weight else inf, waits.get(target, inf))
-        return tuple(sorted(waits, key=waits.__getitem__))
+        draws = struct.unpack(f"<{len(targets)}I", shake_128(self._identity).digest(4 * len(targets)))
+        waits = [
+            -log((draw + 1) / 2**32) / weight if weight else inf for draw, weight in zip(draws, weights, strict=True)
+        ]
+        return tuple(targets[place] for place in sorted(range(len(targets)), key=waits.__getitem__))
 
     @cached_property
     def _identity(self) -> bytes:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from sseproxy.config import Config
 from sseproxy.config.schema import Model, OnCut, Provider
@@ -17,7 +18,7 @@ MAX_MODEL_NAME = 512
 _SELECTOR = re.compile(r"(?<=.)\[\w+\]\Z")  # as in Claude Code's `[1m]`; it is the client's own affair
 
 
-class Target(Struct):
+class Target(Struct, frozen=True):
     name: str
     provider: Provider
     model: str
@@ -40,6 +41,7 @@ class Route(Struct, frozen=True, kw_only=True):
 class Router:
     def __init__(self, config: Config, cooldowns: Cooldowns) -> None:
         self._config, self._cooldowns = config, cooldowns
+        self._fixed: dict[str, list[Target]] = {}  # the targets that are the same for every request
 
     def route(
         self, model: str, history: Raw | None, may_replace: Callable[[str, str], bool] = lambda first, other: True
@@ -53,7 +55,7 @@ class Router:
             [target for target in self._targets(each, model, conversation) if may_replace(first, target.model)]
             for each in (names, entry.overflow)
         )
-        targets[0].first_choice = True
+        targets[0] = replace(targets[0], first_choice=True)
         return Route(
             targets=self._healthy_first(targets),
             overflow=self._healthy_first(overflow),
@@ -94,10 +96,19 @@ class Router:
         raise CallerError(404, f"The model `{model}` is unknown. {advice}", code="model_not_found", param="model")
 
     def _targets(self, names: tuple[str, ...], model: str, conversation: Conversation) -> list[Target]:
-        targets = []
-        for name, upstream_model in (_split(each, model) for each in names):
-            provider = self._config.providers[name]
-            targets += [Target(name, provider, upstream_model, key) for key in conversation.rank(provider.key_names)]
+        targets: list[Target] = []
+        for name in names:
+            targets += self._fixed.get(name) or self._keyed(name, model, conversation)
+        return targets
+
+    def _keyed(self, name: str, model: str, conversation: Conversation) -> list[Target]:
+        provider_name, upstream_model = _split(name, model)
+        provider = self._config.providers[provider_name]
+        targets = [
+            Target(provider_name, provider, upstream_model, key) for key in conversation.rank(provider.key_names)
+        ]
+        if len(targets) == 1 and "*" not in name:
+            self._fixed[name] = targets
         return targets
 
     def _healthy_first(self, targets: list[Target]) -> list[Target]:
