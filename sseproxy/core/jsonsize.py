@@ -7,13 +7,19 @@ from sseproxy.core.errors import CallerError, bad_request
 MAX_CONTAINERS = 250_000  # objects and arrays, so also messages, parts and tools
 MAX_VALUES = 1_000_000  # names in objects count too
 _FAR_TOO_DEEP = 100_000  # the parser refuses much less, but this is the better name for such a text's fault
+_NO_MARKS = bytes(set(range(256)) - set(b"{[,:"))
 _STEP = 1 << 18
 
 
 def check_size(text: bytes) -> int:
-    """Returns the number of values, or 0 for a text too short to need counting. Raises a 413 past either limit."""
+    """Raises a 413 past either limit. Returns roughly the number of values, or 0 for a text too short to matter."""
     if len(text) <= 2 * MAX_CONTAINERS:
         return 0
+    marks = len(text.translate(None, _NO_MARKS))  # those in strings too, which is far quicker than telling them apart
+    return marks if marks < min(MAX_CONTAINERS, MAX_VALUES) else _counted(text)
+
+
+def _counted(text: bytes) -> int:
     containers, depth, values = 0, 0, 1
     for structure in _without_strings(text):
         opened = structure.count(b"{") + structure.count(b"[")

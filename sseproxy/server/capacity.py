@@ -11,6 +11,7 @@ from sseproxy.config.schema import Server
 SPARE_THREADS = 64  # for refusals and /healthz while every stream is taken
 OWN_DESCRIPTORS = 48  # the ledger, the log, name look-ups, modules that load late
 DESCRIPTORS_PER_STREAM = 4  # the client's, the provider's, and an idle one on each side
+AMPLE_DESCRIPTORS = 1 << 16  # each provider may have idle connections of its own
 WAITING = 1024  # connections that may wait beside those, if there are descriptors to spare
 
 log = logging.getLogger("sseproxy")
@@ -25,7 +26,7 @@ class Capacity(NamedTuple):
 def claim_capacity(server: Server) -> Capacity:
     """Raises the limit on open files as far as needed, and warns of any limit that stays too low."""
     needed = OWN_DESCRIPTORS + DESCRIPTORS_PER_STREAM * server.max_streams
-    files = _raise_file_limit(2 * needed + WAITING)
+    files = _raise_file_limit(max(2 * needed, AMPLE_DESCRIPTORS))
     streams = max(min(server.max_streams, (files - OWN_DESCRIPTORS) // DESCRIPTORS_PER_STREAM), 1)
     if streams < server.max_streams:
         log.warning(

@@ -32,6 +32,7 @@ class Lobby:
     def __init__(self, poller: selectors.BaseSelector, on_head: Callable[[Connection], None]) -> None:
         self._poller, self._on_head = poller, on_head
         self.head_seconds = HEAD_SECONDS
+        self.no_room_at = -inf  # when a connection last found no descriptor, and nobody to give way
         self._strangers: dict[Connection, None] = {}  # in the order of arrival
         self._known: dict[Connection, None] = {}
         self._closes_at, self._swept_at = inf, 0.0
@@ -45,6 +46,7 @@ class Lobby:
             sock, client = listener.accept()
         except OSError as error:
             if error.errno in _OUT_OF_ROOM:
+                self.no_room_at = self.no_room_at if self else monotonic()
                 self.make_room()
             return False
         self._read(Connection(sock, client, address, due=monotonic() + self.head_seconds))

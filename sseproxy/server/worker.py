@@ -40,7 +40,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
     def init_process(self) -> None:
         self._busy: dict[Connection, float] = {}  # since when each has had a thread
         self._saturation, self._refusals = Saturation(), Refusals(OUT_OF_THREADS)
-        self._hurry_at, self._ticked_at = inf, 0.0
+        self._hurry_at, self._ticked_at, self._is_full = inf, 0.0, False
         # The number differs between gateways, so that they seldom start on one core.
         self._pin = Pin(self.ppid + self.seat) if self.app.server.pin_workers and sys.platform == "linux" else None
         self.log.error_log.addFilter(_without_the_request)
@@ -81,11 +81,12 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         self._saturation.left_some_waiting = True
 
     def _review_load(self) -> None:
-        was_saturated = self._saturation.saturated
-        self._saturation.review(len(self._busy), monotonic())
-        self.app.shares.note(self.seat, self._connections(), self._saturation.saturated)
-        self.set_accept_enabled(not self._saturation.saturated)
-        if self._saturation.saturated and not was_saturated and self.is_parent_alive():
+        now, was_full = monotonic(), self._is_full
+        self._saturation.review(len(self._busy), now)
+        self._is_full = self._saturation.saturated or now - self._lobby.no_room_at < TICK
+        self.app.shares.note(self.seat, self._connections(), self._is_full)
+        self.set_accept_enabled(not self._is_full)
+        if self._is_full and not was_full and self.is_parent_alive():
             os.kill(self.ppid, signal.SIGWINCH)  # it only wakes the master, which may have to refuse for us
 
     def _connections(self) -> int:

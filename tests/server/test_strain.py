@@ -117,6 +117,19 @@ def test_with_few_descriptors_the_start_warns_and_further_streams_get_a_503(prov
         assert "file descriptors" in responses[-1].read().error and send(gateway.url + "/healthz").status == 200
 
 
+def test_a_worker_that_cannot_even_accept_leaves_the_refusal_to_the_master(start):
+    import resource  # needs POSIX
+
+    gateway = start()
+    [worker] = workers(gateway)
+    usual = resource.prlimit(worker, resource.RLIMIT_NOFILE)
+    resource.prlimit(worker, resource.RLIMIT_NOFILE, (3, usual[1]))
+    assert ask(gateway.url, "openai").status == 503 and send(gateway.url + "/healthz").status == 200
+    resource.prlimit(worker, resource.RLIMIT_NOFILE, usual)
+    wait_for(lambda: ask(gateway.url, "openai").status == 200, "the worker to serve again")
+    assert workers(gateway) == [worker]
+
+
 def test_with_few_threads_the_start_warns_and_further_streams_get_a_503(provider, start):
     prepare = """if True:
         import threading
