@@ -80,14 +80,6 @@ class Accounting:
             log.exception("Request %s could not be recorded", record.id)
             return record
 
-    def page(self, base_url: str) -> str:
-        from sseproxy.ops import page
-
-        recorder = self.recorder()
-        recorder.flush()
-        streams = recorder.metrics.open_streams()
-        return page.render(self._config, recorder.journal, self._cooldowns.cooling(), streams, base_url)
-
     def metrics(self) -> tuple[bytes, str]:
         recorder = self.recorder()
         recorder.settle()

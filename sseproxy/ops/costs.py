@@ -10,6 +10,8 @@ from sseproxy.core.record import Attempt, Record
 from sseproxy.ops.ledger.rows import Row, bounded, row_of
 from sseproxy.ops.prices import NotLookedUp, Prices
 
+MAX_USD = 1e12  # a provider can report any number, and one that is not finite would spoil every sum
+
 log = logging.getLogger("sseproxy")
 
 
@@ -45,7 +47,8 @@ class Costs:
         attempt = replace(attempt, tokens=bounded(attempt.tokens))
         while True:
             try:
-                return self._prices.cost_of(attempt, at)
+                usd = self._prices.cost_of(attempt, at)
+                return usd if usd is not None and 0 <= usd <= MAX_USD else None
             except NotLookedUp:
                 if not wait:
                     raise

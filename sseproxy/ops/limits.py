@@ -71,6 +71,7 @@ class Limits:
                 return
             self._refuse_if_spent(key, budgets, fresh=True)
             time.sleep(pause)
+            self._costs.look_up()  # a request that has ended keeps its reservation until it has a price
             self._settle()
         named = " or ".join(map(str, budgets))
         message = f"Requests in progress have reserved what the key {key!r} has left of {named}. Try again as they end."

@@ -20,6 +20,10 @@ ALWAYS = ("0", "9")
 VERSION_1 = Path(__file__).with_name("ledger-version-1.db")
 
 
+def spent(ledger, meter):
+    return ledger.balances([meter])[meter]
+
+
 def test_rows_come_back_as_they_went_in(ledger):
     attempts = [Attempt(provider="a", model="x", status=503, error="busy"), Attempt(provider="b", model="北")]
     rows = [row(attempts=attempts, repairs=["r"], dropped=["top_k"]), row(tokens=None, key=None, usd=None)]
@@ -41,9 +45,9 @@ def test_totals_add_up_over_batches_and_days(ledger):
         ("m", "team"): 1,
         ("other", "team"): 1,
     }
-    assert ledger.spent(("1970-01-02", "team")) == 59
-    assert ledger.spent(("1970-01", "team")) == 0.75
-    assert ledger.spent(("1970-01", "nobody")) == 0
+    assert spent(ledger, ("1970-01-02", "team")) == 59
+    assert spent(ledger, ("1970-01", "team")) == 0.75
+    assert spent(ledger, ("1970-01", "nobody")) == 0
 
 
 def test_a_provider_is_blamed_for_a_failure_that_a_fallback_hid(ledger):
@@ -74,8 +78,8 @@ def test_pruning_keeps_the_meters_of_this_month(ledger):
 
     assert ledger.prune(expired(now + 3 * DAY, 1)._replace(meters=month_of(now)))
     assert (ledger.recent(5), ledger.totals("days", ["period"], *ALWAYS)) == ([], {})
-    assert ledger.spent((month_of(now), "team")) == 0.1
-    assert ledger.spent((month_of(now - 40 * DAY), "team")) == 0
+    assert spent(ledger, (month_of(now), "team")) == 0.1
+    assert spent(ledger, (month_of(now - 40 * DAY), "team")) == 0
 
 
 def test_retention_is_a_setting(operations, file, monkeypatch):

@@ -1,12 +1,15 @@
 """Ways in which a store could lose rows in silence."""
 
+import math
 import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
 
+from sseproxy.core.billing import Billing
 from sseproxy.core.errors import ConfigError
+from sseproxy.core.record import Attempt
 from sseproxy.ops.ledger.interface import LedgerError, RedisAddress, ledger_at
 from tests.ops.conftest import RedisServer
 from tests.ops.programs import program
@@ -151,3 +154,17 @@ def test_a_fault_in_pricing_leaves_a_row_of_unknown_cost(operations, file, monke
     ops.close()
     assert [(each.input_tokens, each.usd) for each in stored(file)] == [(100, None)]
     assert "could not be priced" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "billing",
+    [Billing(usd=math.inf), Billing(usd=-5), Billing(units={"input_tokens": math.nan}), Billing(model="\ud800")],
+    ids=["infinite", "negative", "not a number", "not text"],
+)
+def test_an_absurd_bill_spoils_neither_its_batch_nor_the_budget(operations, location, billing):
+    ops = operations(location)
+    ops.record(record(attempts=[Attempt(provider="unpriced", model="m", billing=billing)]))
+    ops.record(record())
+    ops.close()
+    assert [each.usd for each in stored(location)] == [None, 0.1]
+    assert operations(location).use_of(["team"]) == {"team": (0.1, 0.1, 240)}

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from tests.ops import samples
+from tests.ops.pages import status_page
 from tests.ops.samples import record, stored
 from tests.support.environment import made_up_key
 from tests.support.serve import run_python
@@ -26,7 +27,7 @@ def test_a_file_is_written_only_if_standalone_or_asked(operations, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     ops = operations(setting, standalone=standalone)
     ops.record(record("seen-on-the-page"))
-    assert "seen-on-the-page" in ops.page("")
+    assert "seen-on-the-page" in status_page(ops)
     ops.close()
     assert [each.name for each in tmp_path.iterdir()] == files
 
@@ -67,7 +68,7 @@ from tests.ops.samples import operations, record
 
 ops = operations("ledger.db")
 ops.record(record("written before"))
-ops.page("")
+ops.recorder().flush()
 ops.record(record("queued before"))
 if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0

@@ -8,6 +8,7 @@ import pytest
 
 from sseproxy.ops import journal
 from sseproxy.routing.cooldowns import Cooldowns
+from tests.ops.pages import status_page
 from tests.ops.samples import admitted, metric, record, stored
 from tests.support.environment import made_up_key, wait_for
 from tests.support.serve import run_python
@@ -46,10 +47,10 @@ def test_rows_wait_and_are_then_written_once(operations, location, outage, caplo
             ops.record(each)
         wait_for(lambda: failing(ops))
         assert metric(ops.metrics()[0], "ledger_waiting_rows") == 2500
-        assert "The ledger is failing" in ops.page("")
+        assert "The ledger is failing" in status_page(ops)
     wait_for(lambda: not metric(ops.metrics()[0], "ledger_waiting_rows"))
     assert [each.id for each in stored(location)] == [each.id for each in records]
-    assert "The ledger is failing" not in ops.page("")
+    assert "The ledger is failing" not in status_page(ops)
     assert f"{location}: " in caplog.text
     assert "The ledger works again" in caplog.text
 

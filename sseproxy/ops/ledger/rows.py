@@ -2,9 +2,10 @@
 
 from operator import attrgetter
 
-from msgspec import Struct
+from msgspec import MsgspecError, Struct, json
 from msgspec.structs import replace
 
+from sseproxy.core.billing import Billing
 from sseproxy.core.record import Attempt, Ending, Record, Tokens
 
 TOKEN_KINDS = ("input", "output", "cached", "cache_write", "reasoning")
@@ -137,7 +138,16 @@ def _attempt(attempt: Attempt) -> Attempt:
         request_id=attempt.request_id and printable(attempt.request_id, MAX_ID),
         tokens=bounded(attempt.tokens),
         estimate=bounded(attempt.estimate),
+        billing=attempt.billing and _storable(attempt.billing),
     )
+
+
+def _storable(billing: Billing) -> Billing | None:
+    """A provider wrote it. One value that JSON cannot carry must not hold up a batch, or make a row unreadable."""
+    try:
+        return json.decode(json.encode(billing), type=Billing)
+    except (MsgspecError, ValueError):
+        return None
 
 
 def _sum(parts: list[Tokens]) -> Tokens | None:
