@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -11,6 +12,9 @@ from typing import NamedTuple
 from tests.support.environment import PATIENCE, clean_environment
 
 MODEL = "fast"
+HERE = Path(__file__).parent
+PROGRAMS = os.environ.get("SSEPROXY_TEST_AGENTS", "")  # npm's folder of commands
+PYTHON = os.environ.get("SSEPROXY_TEST_AGENTS_PYTHON", "")  # one that has openai-agents
 
 
 class Setup(NamedTuple):
@@ -45,6 +49,19 @@ def codex(url, key, model=MODEL):
     return Setup(["codex", "exec", "--skip-git-repo-check"], {"SSEPROXY_KEY": key}, {".codex/config.toml": config})
 
 
+def codex_as_openai(url, key, compact_at):
+    """Codex's built-in provider leaves compaction to the server, and tries a WebSocket first."""
+    config = f"""
+        model = "{MODEL}"
+        openai_base_url = "{url}/v1"
+        model_auto_compact_token_limit = {compact_at}
+        check_for_update_on_startup = false
+        analytics.enabled = false
+        features.plugins = false
+    """
+    return Setup(["codex", "exec", "--skip-git-repo-check"], {"CODEX_API_KEY": key}, {".codex/config.toml": config})
+
+
 def gemini(url, key, model=MODEL):
     settings = {
         "security": {"auth": {"selectedType": "gemini-api-key"}},
@@ -68,14 +85,24 @@ def opencode(url, key, model=MODEL, package="@ai-sdk/anthropic"):
     return Setup(["opencode", "run", "--pure"], {"SSEPROXY_KEY": key, **quiet}, files)
 
 
-def run(setup, prompt, *, programs, home, folder):
+def vercel_sdk(url, key, mode):
+    variables = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": key, "PACKAGES": str(Path(PROGRAMS).absolute())}
+    return Setup([shutil.which("node"), HERE / "vercel_loop.mjs", mode], variables, {})
+
+
+def agents_sdk(url, key, mode):
+    variables = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": key, "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+    return Setup([Path(PYTHON).absolute(), HERE / "agents_sdk_loop.py", mode], variables, {})
+
+
+def run(setup, prompt, *, home, folder):
     """Returns the `CompletedProcess`, with its output as text."""
     for name, text in setup.files.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
     name, *arguments = setup.command
     with subprocess.Popen(
-        [Path(programs, name).absolute(), *arguments, prompt],
+        [Path(PROGRAMS, name).absolute(), *arguments, prompt],
         cwd=folder,
         env=clean_environment(home) | setup.variables,
         stdin=subprocess.DEVNULL,
