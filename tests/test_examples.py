@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import runpy
@@ -20,7 +21,7 @@ from tests.support.environment import PATIENCE, ROOT, free_port, made_up_key, wa
 from tests.support.provider import HANG, Reply
 from tests.support.questions import question
 from tests.support.reader import assert_same, read_json, read_stream
-from tests.support.serve import Served, run_sseproxy
+from tests.support.serve import Served, run_python, run_sseproxy
 
 EXAMPLES = ROOT / "examples"
 KEY = made_up_key("TEAM_KEY")
@@ -144,3 +145,27 @@ def test_nginx_in_front_of_gunicorn(provider, tmp_path):
         response.read_until(b"Hello")
         seen.set()
         assert_same(response.read(), answers.TEXT, usage=False)
+
+
+def test_flask_billing(demo):
+    client = flask_client("flask_billing.py", demo.url)
+
+    def post(name):
+        body = question("responses", "any", user="bob")
+        return client.post("/llm/v1/responses", json=body, auth=(name, "made-up"), buffered=True)
+
+    assert [post(name).status_code for name in ("nobody", "bob")] == [401, 402]
+    usage = read_json("responses", post("ada").data).usage
+    balance = client.get("/balance", auth=("ada", "made-up")).json["usd"]
+    assert balance < 5 and balance == pytest.approx(5 - (3 * usage.input + 15 * usage.output) / 1e6, abs=1e-9)
+
+
+def test_the_dockerfiles_command_and_health_check(provider, serve, tmp_path):
+    text = (EXAMPLES / "Dockerfile").read_text()
+    health, command = (json.loads(each) for each in re.findall(r"CMD (\[.*\])", text))
+    port = str(free_port())
+    arguments = [each.replace("0.0.0.0", "127.0.0.1").replace("8787", port) for each in ("sseproxy", *command)]
+    probe = [each.replace("8787", port) for each in health[1:]]
+    assert run_python(*probe, folder=tmp_path).returncode == 1
+    serve({"providers": {"p": provider.table("openai")}}, arguments=arguments)
+    assert run_python(*probe, folder=tmp_path).returncode == 0

@@ -76,7 +76,9 @@ def serve(
     if os.name == "posix":
         from sseproxy.server.launcher import launch
 
-        launch(app, config.server, _listen(config.server.host, config.server.port), load)
+        listener = _listen(config.server.host, config.server.port)
+        _announce(app, config.server.host, listener.getsockname()[1])
+        launch(app, config.server, listener, load)
     else:
         _serve_without_gunicorn(app, config.server.host, config.server.port)
 
@@ -116,14 +118,12 @@ def _from_flags(table: dict[str, Any]) -> Config:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         problem = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise click.ClickException(
             f"cannot listen on {host}:{port} ({problem}); choose another --host or --port"
         ) from None
-    _announce(host, listener.getsockname()[1])
-    return listener
 
 
 def _serve_without_gunicorn(app: "Standalone", host: str, port: int) -> None:
@@ -131,10 +131,12 @@ def _serve_without_gunicorn(app: "Standalone", host: str, port: int) -> None:
 
     click.echo("gunicorn does not run on this system, so Werkzeug's threaded server is used.", err=True)
     with serving(app, host, port) as bound, suppress(KeyboardInterrupt):
-        _announce(host, bound)
+        _announce(app, host, bound)
         while True:
             time.sleep(1)
 
 
-def _announce(host: str, port: int) -> None:
+def _announce(app: "Standalone", host: str, port: int) -> None:
     click.echo(f"sseproxy is listening on http://{f'[{host}]' if ':' in host else host}:{port}", err=True)
+    if notice := app.stored_notice():
+        click.echo(notice, err=True)

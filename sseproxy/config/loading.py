@@ -153,5 +153,6 @@ def _variables(config: Config) -> Iterator[tuple[str, str]]:
         yield from ((f"providers.{name}.api_key_env", each) for each in provider.key_names)
         yield from ((f"providers.{name}.headers_env", each) for each in provider.headers_env.values())
     yield from ((f"keys.{name}.key_env", key.key_env) for name, key in config.keys.items())
+    yield from (("server.otlp_headers_env", each) for each in config.server.otlp_headers_env.values())
     if config.server.ledger_password_env:
         yield "server.ledger_password_env", config.server.ledger_password_env

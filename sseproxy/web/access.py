@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import closing
 from ipaddress import ip_address
 
@@ -14,6 +15,7 @@ from sseproxy.core.patterns import matches
 from sseproxy.state.keys.directory import Directory
 
 _KEY_HEADERS = ("HTTP_X_API_KEY", "HTTP_X_GOOG_API_KEY", "HTTP_API_KEY")
+_GOOGLE_PREFIX = re.compile(r"^((?:[^/]+/)?)models/")
 _FORWARDING = frozenset(
     f"HTTP_{name}"
     for name in ("FORWARDED", "VIA", "X_FORWARDED_FOR", "X_FORWARDED_HOST", "X_FORWARDED_PROTO", "X_REAL_IP")
@@ -75,9 +77,11 @@ class Access:
             raise CallerError(403, "This needs a key with admin = true.")
 
     def may_use(self, key: str | None, model: str) -> bool:
-        """Google's clients write NAME as models/NAME."""
-        allowed = None if key is None else self.settings(key).models
-        return allowed is None or matches(model, allowed) or matches(model.removeprefix("models/"), allowed)
+        """To Google, models/NAME is NAME. So `gemini/m*` must not match gemini/models/pro."""
+        if key is None or (allowed := self.settings(key).models) is None:
+            return True
+        spelled_out = [each for each in allowed if _GOOGLE_PREFIX.match(each)]
+        return matches(_GOOGLE_PREFIX.sub(r"\1", model), allowed) or matches(model, spelled_out)
 
 
 def check_host(config: Config) -> None:

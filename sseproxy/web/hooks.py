@@ -5,6 +5,7 @@ from functools import cached_property
 from wsgiref.types import WSGIEnvironment
 
 from msgspec.structs import replace
+from werkzeug.exceptions import HTTPException
 
 from sseproxy.core.errors import CallerError, bad_request
 from sseproxy.core.jsontext import Fields, Json, dumps, loads, split_object
@@ -72,11 +73,14 @@ def vet(
     except Refused:
         _attribute(exchange, incoming)  # its record says whose request it was
         raise
+    except HTTPException as error:  # from Flask's `abort`
+        _attribute(exchange, incoming)
+        raise Refused(error.code or 500, error.description or error.name) from None
     if not isinstance(incoming.model, str):
         raise TypeError(f"incoming.model must be a string, not {type(incoming.model).__name__}")
     asked = before
     if (changed := incoming._changed_fields()) is not None:
-        asked = replace(read(changed), has_envelopes=before.has_envelopes)
+        asked = read(changed)
         if incoming.user == exchange.attribution.user:
             incoming.user = attribution.user_of(asked.fields) or incoming.user
     _attribute(exchange, incoming)

@@ -8,6 +8,7 @@ from sseproxy.config import Config
 from sseproxy.core.errors import ConfigError
 from sseproxy.exchange.backends import Backends
 from sseproxy.ops.log import take_over
+from sseproxy.ops.traces.tracer import Tracer
 from sseproxy.web.access import Access
 from sseproxy.web.gateway import Gateway
 
@@ -20,6 +21,10 @@ class Standalone(Gateway):
 
     def check(self) -> None:
         self._accounting.check()
+        self._stored.check()
+
+    def stored_notice(self) -> str | None:
+        return self._stored.notice()
 
     def start(self, worker: object) -> None:
         self._drain.worker, self._serving = worker, True
@@ -31,8 +36,9 @@ class Standalone(Gateway):
         """Open streams keep the old connections, and close them when they end."""
         backends, access = self._setup
         reloaded = Access(config, self._standalone, before=access)
-        self._setup = Backends(config, self._cooldowns), reloaded
+        self._setup, self._tracer = (Backends(config, self._cooldowns), reloaded), Tracer(config)
         self._accounting.reload(config)
+        self._stored.reload(config)
         backends.http.close()
         take_over(config.server.log_format)
         if backends.config.keys and not (config.keys or config.server.no_auth or self._serving):

@@ -1,9 +1,12 @@
 """The gateway as a view: makes a fresh request of one that a framework has routed, and may have read."""
 
 import logging
+import weakref
+from collections.abc import Iterator
 from io import BytesIO
+from wsgiref.types import WSGIEnvironment
 
-from werkzeug import Request
+from werkzeug import Request, Response
 from werkzeug.datastructures import CombinedMultiDict
 
 log = logging.getLogger("sseproxy")
@@ -26,6 +29,23 @@ def forwarded(request: Request, path: str | None) -> Request:
         environ.pop("HTTP_TRANSFER_ENCODING", None)
         environ |= {"wsgi.input": BytesIO(body), "CONTENT_LENGTH": str(len(body) or request.content_length or 0)}
     return Request(environ, populate_request=False)
+
+
+def for_framework(response: Response, request: Request) -> Response:
+    """Flask changes a response's class, and never closes one that `after_request` replaces or fails on."""
+    if response.is_sequence:
+        return response
+    return Response(_Body(response, request.environ), response.status, response.headers)
+
+
+class _Body:
+    def __init__(self, response: Response, environ: WSGIEnvironment) -> None:
+        self._response, self._environ = response, environ
+        self.close = weakref.finalize(self, response.close)  # runs once: when called, or when this is dropped
+        self.close.atexit = False  # the gateway ends open answers then
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self._response.get_app_iter(self._environ)
 
 
 def _form_again(request: Request) -> tuple[str, bytes]:

@@ -2,7 +2,7 @@
 
 _CALLBACKS = "success_callback failure_callback callbacks service_callbacks alerting"
 _BY_ADVICE = {
-    "has no counterpart; the ledger, /metrics, OpenTelemetry traces and on_complete follow requests": _CALLBACKS,
+    "not carried over; see the ledger, /metrics and on_complete, and server.otlp_endpoint for traces": _CALLBACKS,
     "has no counterpart; each key and target is tried once, and one that fails cools down": (
         "num_retries max_retries retry_after retry_policy allowed_fails allowed_fails_policy cooldown_time"
     ),

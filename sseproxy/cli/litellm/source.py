@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Source:
         self.variables: dict[Any, Any] = {}  # the file's own `environment_variables`
         self._notes: defaultdict[str, list[str]] = defaultdict(list)  # the places that each text is about
         self._typed_in: dict[str, str] = {}  # the variable that each secret is to go into
+        self._stems: Counter[str] = Counter()
 
     def read(self, path: Path) -> Section:
         """As in LiteLLM, an included file extends the lists and replaces all else."""
@@ -54,7 +55,8 @@ class Source:
         if secret.startswith(REFERENCE) and _WORD.fullmatch(name := secret.removeprefix(REFERENCE)):
             return name
         if secret not in self._typed_in:
-            self._typed_in[secret] = f"{re.sub('[^A-Z0-9]', '_', stem.upper())}_{len(self._typed_in) + 1}"
+            self._stems[stem := re.sub("[^A-Z0-9]", "_", stem.upper())] += 1
+            self._typed_in[secret] = f"{stem}_{self._stems[stem]}"
         self.note(place, f"typed in, and not copied; put its value in the variable {self._typed_in[secret]}")
         return self._typed_in[secret]
 
@@ -136,7 +138,7 @@ class Section:
     def note_the_rest(self) -> None:
         """Any value may be a secret, so only names are shown."""
         for key, value in self.values.items():
-            if value is None or value in ([], {}):
+            if value in (None, [], {}) and _word(key) == key:
                 continue
             listed = value if isinstance(value, list | dict) else [value]
             names = f" ({', '.join(map(_word, listed))})" if key in NAMES_ONLY else ""
