@@ -55,10 +55,11 @@ def test_less_than_a_whole_summary_is_an_error(single, provider, form, answer):
         FORMS[form](single())
 
 
-def test_a_cut_summary_is_written_again_by_the_next_target(chain, provider):
+@pytest.mark.parametrize("on_cut", ["error", "hold", "continue"])
+def test_a_cut_summary_is_written_again_by_the_next_target(chain, provider, on_cut):
     provider.script("first", Reply(*answers.stream("openai").cut, 0.05, RESET))
     provider.script("second", answering(SUMMARY))
-    gateway = chain()
+    gateway = chain(on_cut=on_cut)
     assert_goes_on_from_the_summary(gateway, provider, FORMS["a trigger in a stream"](gateway))
     assert b"Hello" not in provider.calls[-1].body
 

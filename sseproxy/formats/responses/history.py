@@ -1,5 +1,7 @@
 """The items of a Responses conversation. They keep their bytes, since most are only passed on."""
 
+from typing import Any
+
 import msgspec
 from msgspec import Raw, Struct
 
@@ -14,7 +16,7 @@ class Head(Struct, gc=False):
     """What says which kind of item this is."""
 
     type: str | None = None
-    id: str | None = None
+    id: Any = None
     role: str | None = None
 
     @property
@@ -23,7 +25,7 @@ class Head(Struct, gc=False):
 
     @property
     def reference(self) -> str | None:
-        return self.id if self.kind == "item_reference" else None
+        return self.id if self.kind == "item_reference" and isinstance(self.id, str) else None
 
 
 _decode_heads = msgspec.json.Decoder(str | list[Head] | None).decode

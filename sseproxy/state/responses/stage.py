@@ -1,6 +1,7 @@
 """The stage that gives a Responses request its stored items and summaries, or sends it to whoever holds them."""
 
 import logging
+import time
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from sseproxy.core.jsontext import without
 from sseproxy.core.signatures import MARK
 from sseproxy.exchange.backends import Backends
 from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.observer import OnRecord
 from sseproxy.formats import responses
 from sseproxy.formats.interfaces import ClientRequest, plain, value_of
 from sseproxy.formats.responses import compaction, history
@@ -20,7 +22,7 @@ from sseproxy.routing.router import Target
 from sseproxy.state.responses.conversation import Conversation, gather
 from sseproxy.state.responses.keeper import Keeper
 from sseproxy.state.responses.shelf import shelf_location
-from sseproxy.state.responses.store import Account, Store
+from sseproxy.state.responses.store import TIDY_SECONDS, Account, Store
 
 log = logging.getLogger("sseproxy")
 
@@ -34,6 +36,9 @@ class StoredResponses:
         self.store = Store(self._location, config.server) if self._location else None
 
     def stage(self, backends: Backends, exchange: Exchange) -> None:
+        if (store := self.store) and time.monotonic() > store.tidy_at:
+            store.tidy_at = time.monotonic() + TIDY_SECONDS  # one request does it, once its client has the answer
+            exchange.observers.append(OnRecord(lambda record: store.tidy()))
         if exchange.client is responses.FORMAT and exchange.asked.operation in ("generate", "count", "compact"):
             _Turn(self.store, exchange, backends).prepare()
 

@@ -17,6 +17,7 @@ from sseproxy.state.responses.nodes import Gone, Node, Tree, digest, read_lists
 from sseproxy.state.responses.shelf import Shelf, shelf_at
 
 DAY = 86400
+TIDY_SECONDS = 3600
 _REPEATED = ("instructions", "tools")  # large, and mostly the same in each turn
 
 log = logging.getLogger("sseproxy")
@@ -43,6 +44,7 @@ class Store:
         self._shelves: dict[int, Shelf] = {}  # by process id, since a forked child must not share a connection
         self._failing = False
         self._rests_until = 0.0
+        self.tidy_at = time.monotonic() + TIDY_SECONDS
 
     def keep(self, owner: str | None, response: Json, history: Sequence[bytes]) -> None:
         tree, output = Tree(), output_of(response)
@@ -81,17 +83,24 @@ class Store:
             shelf.remove([_name(owner, "response", id), _name(owner, "holder", id), *items])
 
     def check(self) -> None:
-        """Refuse a store that can never be used, and remove what has expired. A new file waits for its first use."""
-        if isinstance(path := self.location, Path) and not path.exists() and os.access(path.parent, os.W_OK):
+        """Refuse a store that can never be used."""
+        if self._is_unused():
             return
         try:
-            with closing(shelf_at(self.location)) as shelf:
-                while not shelf.prune(self._since(), self.server.stored_responses_bytes):
-                    pass
+            with closing(shelf_at(self.location)) as shelf:  # workers must not inherit the connection
+                self._prune(shelf)
         except WrongLedger as error:
             raise ConfigError(f"server.stored_responses: {error}") from None
         except LedgerError:
             pass  # it may come back, and its first use reports it
+
+    def tidy(self) -> None:
+        """Each write removes what has expired. This is for when none comes."""
+        try:
+            if not self._is_unused():
+                self._prune(self._shelf())
+        except LedgerError as error:
+            self._report(error)
 
     def close(self) -> None:
         if shelf := self._shelves.pop(os.getpid(), None):
@@ -111,7 +120,7 @@ class Store:
         try:
             shelf = self._shelf()
             shelf.put(names, tree.nodes, time.time())
-            shelf.prune(self._since(), self.server.stored_responses_bytes)
+            self._prune(shelf)
         except LedgerError as error:
             self._rests_until = 2 * time.monotonic() - began
             self._report(error)
@@ -119,6 +128,15 @@ class Store:
         if self._failing:
             self._failing = False
             log.warning("Responses are being stored again")
+
+    def _prune(self, shelf: Shelf) -> None:
+        if not shelf.prune(self._since(), self.server.stored_responses_bytes):
+            self.tidy_at = 0  # the next request removes some more
+
+    def _is_unused(self) -> bool:
+        """A file is made only when there is something to keep."""
+        path = self.location
+        return isinstance(path, Path) and not path.exists() and os.access(path.parent, os.W_OK)
 
     @contextmanager
     def _reading(self) -> Iterator[Shelf]:
