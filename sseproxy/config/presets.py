@@ -1,4 +1,4 @@
-"""Applies the built-in provider defaults of providers/presets.toml."""
+"""Applies the built-in provider defaults of providers/presets.toml and cloud_presets.toml."""
 
 import tomllib
 from collections.abc import Mapping
@@ -6,7 +6,10 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from sseproxy.config.clouds import placed
 from sseproxy.core.errors import ConfigError
+
+_OTHER_ACCESS = {"api_key_env", "google_auth", "aws_auth", "azure_auth", "headers_env", "base_url"}
 
 
 @cache
@@ -18,16 +21,16 @@ def presets() -> dict[str, dict[str, Any]]:
 
 def with_preset(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
     """A provider's table over the defaults of the preset that it names, is named after, or points at."""
-    chosen = table.get("preset") or _implied(name, table)
+    where, chosen = f"providers.{name}", table.get("preset") or _implied(name, table)
     if chosen is None:
-        return dict(table)
+        return placed(where, {}, table)
     if not isinstance(chosen, str) or chosen not in presets():
-        raise ConfigError(f"providers.{name}.preset: {chosen!r} is unknown; use one of {', '.join(presets())}")
+        raise ConfigError(f"{where}.preset: {chosen!r} is unknown; use one of {', '.join(presets())}")
     defaults = dict(presets()[chosen])
     usual_key = defaults.pop("usual_key", None)
-    if usual_key and not table.keys() & {"api_key_env", "google_auth", "headers_env", "base_url"}:
-        raise ConfigError(f'providers.{name}.api_key_env: missing; add api_key_env = "{usual_key}"')
-    return {**defaults, **table, "preset": chosen}
+    if usual_key and not table.keys() & _OTHER_ACCESS:
+        raise ConfigError(f'{where}.api_key_env: missing; add api_key_env = "{usual_key}"')
+    return placed(where, defaults, table) | {"preset": chosen}
 
 
 def _implied(name: str, table: Mapping[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ class Batches(ABC):
 
     def __init__(self, url: str, bodies: list[bytes], dropped: list[str]) -> None:
         self.url, self.bodies, self.dropped = url, bodies, dropped
+        self.size = 0  # the bytes of the answer so far
 
     @abstractmethod
     def add(self, reply: bytes, headers: Mapping[str, str]) -> None:

@@ -24,6 +24,7 @@ def gathered(batches: Batches, post: Callable[[bytes], Response], lease: Lease, 
         with closing(response):
             batches.add(_content(response, limit), response.headers)
         lease.release()
+        _check_size(batches.size, limit)
         whole.headers = response.headers
     whole.status_code, whole.raw = 200, BytesIO(batches.answer())
     return whole
@@ -34,8 +35,12 @@ def _content(response: Response, limit: int) -> bytes:
     try:
         for data in response.iter_content(READ_SIZE):
             content += data
-            if len(content) > limit:
-                raise bad_answer(f"sent more than max_folded_bytes ({limit}) to rebuild")
+            _check_size(len(content), limit)
     except (OSError, ValueError, HTTPError) as error:
         raise broken(error) from None
     return bytes(content)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise bad_answer(f"sent more than max_folded_bytes ({limit}) to rebuild")

@@ -125,3 +125,11 @@ def test_requests_that_wait_for_a_token_get_keep_alives_and_share_its_failure(to
     all_waiting.set()
     assert all("No Google access token" in response.read().error for response in responses)
     assert len(tokens.calls) == 1
+
+
+@pytest.mark.parametrize("headers, project", [({}, "pays"), ({"X-Goog-User-Project": "own"}, "own")])
+def test_the_project_that_pays_is_named(tokens, provider, embed, monkeypatch, headers, project):
+    monkeypatch.setenv("GOOGLE_CLOUD_QUOTA_PROJECT", "pays")
+    gateway = embed({"v": provider.table("vertex", google_auth=True, project="made-up", headers=headers)})
+    assert ask(gateway.url, "gemini").read().stop
+    assert provider.calls[0].headers.get_all("x-goog-user-project") == [project]

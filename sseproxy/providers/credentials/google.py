@@ -1,11 +1,9 @@
 """Access tokens for Google Cloud, from the operator's application default credentials."""
 
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
-from sseproxy.core.errors import ConfigError
-from sseproxy.providers.credentials.kinds import ExpiringToken
+from sseproxy.providers.credentials.kinds import ExpiringToken, Headers
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
@@ -14,11 +12,14 @@ class GoogleToken(ExpiringToken):
     description = "Google access token"
 
     def __init__(self, timeout: float) -> None:
-        if not (find_spec("google") and find_spec("google.auth")):
-            raise ConfigError("google_auth: google-auth is not installed; install sseproxy with its `vertex` extra")
         super().__init__()
         self._timeout = timeout
         self._account: Any = None
+
+    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
+        signed = super().sign(url, headers, body, method)
+        project = self._account.quota_project_id  # a person's login is refused without the project that pays
+        return {"x-goog-user-project": project} | signed if project else signed
 
     def fetch(self) -> str:
         import google.auth

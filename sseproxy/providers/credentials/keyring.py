@@ -1,19 +1,23 @@
 """The credentials of every provider in one configuration."""
 
 from sseproxy.config import Config
+from sseproxy.config.schema import Provider
 from sseproxy.core.errors import worth_hiding
+from sseproxy.providers.credentials.aws import AwsSignature
+from sseproxy.providers.credentials.azure import EntraToken
 from sseproxy.providers.credentials.google import GoogleToken
-from sseproxy.providers.credentials.kinds import ApiKey, Credentials
+from sseproxy.providers.credentials.kinds import ApiKey, Credentials, require
 from sseproxy.providers.endpoints.endpoint import Endpoint
 
 
 class Keyring:
+    """Making one raises a `ConfigError` if a provider needs an extra that is not installed."""
+
     def __init__(self, config: Config) -> None:
         self._keys = config.secrets
-        using_google = [name for name, provider in config.providers.items() if provider.google_auth]
-        self._logins: dict[str, Credentials] = {}  # by provider
-        if using_google:
-            self._logins |= dict.fromkeys(using_google, GoogleToken(config.server.connect_timeout))
+        self._google: GoogleToken | None = None  # there is one account, so its providers share a token
+        logins = {name: self._login(name, each, config) for name, each in config.providers.items()}
+        self._logins = {name: login for name, login in logins.items() if login}
 
     def credentials(self, provider_name: str, key_name: str | None, endpoint: Endpoint) -> Credentials:
         if login := self._logins.get(provider_name):
@@ -26,3 +30,18 @@ class Keyring:
         """All that must be kept out of errors, headers and captures at this moment."""
         tokens = [secret for login in self._logins.values() for secret in login.secrets()]
         return worth_hiding([*self._keys.values(), *tokens])
+
+    def _login(self, name: str, provider: Provider, config: Config) -> Credentials | None:
+        timeout = config.server.connect_timeout
+        if provider.aws_auth or provider.format == "converse":  # botocore also reads the binary stream
+            require("botocore", "aws", f"providers.{name}")
+        if provider.aws_auth:
+            return AwsSignature(provider)
+        if provider.azure_auth:
+            require("azure.identity", "azure", f"providers.{name}.azure_auth")
+            return EntraToken(provider.azure_scope, timeout)
+        if provider.google_auth:
+            require("google.auth", "vertex", f"providers.{name}.google_auth")
+            self._google = self._google or GoogleToken(timeout)
+            return self._google
+        return None

@@ -2,6 +2,7 @@
 
 from urllib.parse import quote
 
+from sseproxy.config.schema import Provider
 from sseproxy.core.jsontext import Json, present, without
 from sseproxy.formats.gemini.wire import counted
 from sseproxy.formats.interfaces import ClientRequest, plain
@@ -41,9 +42,7 @@ class VertexEndpoint(GeminiEndpoint):
     def resource(self, asked: ClientRequest, model: str) -> str:
         """The project is the operator's, like the credentials, whichever one the client named."""
         version = "v1beta1" if asked.route.get("version") in ("v1beta", "v1beta1") else "v1"
-        project, location = self.provider.project, self.provider.location
-        place = f"/projects/{quote(project)}/locations/{quote(location)}" if project else ""
-        return f"/{version}{place}/publishers/google/models/{model}"
+        return f"/{version}{vertex_place(self.provider)}/publishers/google/models/{model}"
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
         return without(counted(body) if asked.operation == "count" else body, "model")
@@ -60,3 +59,7 @@ class CloudCodeEndpoint(GeminiEndpoint):
             return {"request": counted(body) | {"model": f"models/{self.model}"}}
         project = present(project=self.provider.project)
         return {**(asked.envelope or {}), **project, "model": self.model, "request": body}
+
+
+def vertex_place(provider: Provider) -> str:
+    return f"/projects/{quote(provider.project)}/locations/{quote(provider.location)}" if provider.project else ""

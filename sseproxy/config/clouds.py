@@ -1,0 +1,46 @@
+"""Where a cloud's provider is: its region, and the address that follows from that."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sseproxy.core.errors import ConfigError
+
+_PLACE = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+_VERTEX = "https://aiplatform.googleapis.com"
+_VERTEX_BY_LOCATION = {
+    "global": _VERTEX,
+    "us": "https://aiplatform.us.rep.googleapis.com",
+    "eu": "https://aiplatform.eu.rep.googleapis.com",
+}
+
+
+def placed(where: str, defaults: Mapping[str, Any], table: Mapping[str, Any]) -> dict[str, Any]:
+    """`table` over `defaults`, whose address is made the one for the table's region or location."""
+    _refuse_two_logins(where, table)
+    settings = {**defaults, **table}
+    usual_address = "" if "base_url" in table else defaults.get("base_url", "")
+    if settings.get("aws_auth") or "{region}" in usual_address:
+        region = settings.get("region") or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        settings["region"] = _checked(f"{where}.region", region, "us-east-1")
+    if "{region}" in usual_address:
+        settings["base_url"] = usual_address.format(region=settings["region"])
+    elif usual_address == _VERTEX and settings.get("project"):
+        location = _checked(f"{where}.location", settings.get("location", "global"), "us-east5")
+        settings["base_url"] = _VERTEX_BY_LOCATION.get(location, f"https://{location}-aiplatform.googleapis.com")
+    return settings
+
+
+def _checked(where: str, place: Any, example: str) -> str:
+    """It becomes part of a host's name."""
+    if not (isinstance(place, str) and _PLACE.fullmatch(place)):
+        problem = f"{place!r} is not a region's name" if place else "missing"
+        raise ConfigError(f'{where}: {problem}; write it as in {where.rpartition(".")[2]} = "{example}"')
+    return place
+
+
+def _refuse_two_logins(where: str, table: Mapping[str, Any]) -> None:
+    given = [name for name in ("aws_auth", "azure_auth", "google_auth", "api_key_env") if table.get(name)]
+    if len(given) > 1 and given[0] != "google_auth":  # that one has always been allowed beside a key, and wins
+        raise ConfigError(f"{where}.{given[0]}: {given[1]} is set too; keep one of them")

@@ -1,0 +1,71 @@
+"""One client's texts in the batches that a provider allows, and the checked vectors as one answer."""
+
+from collections.abc import Iterator, Mapping
+from math import isfinite
+from typing import Any
+
+import msgspec
+
+from sseproxy.core.errors import bad_answer
+from sseproxy.core.jsontext import dumps, loads, without
+from sseproxy.formats.failures import read_failure
+from sseproxy.gate.converters import MISSHAPEN
+from sseproxy.operations.batches import Batches
+from sseproxy.operations.embeddings.clients import Wanted
+from sseproxy.operations.embeddings.providers import Embedder
+from sseproxy.providers.endpoints.endpoint import Endpoint
+
+_TOKENS_HEADER = "x-amzn-bedrock-input-token-count"
+
+
+class TranslatedEmbeddings(Batches):
+    def __init__(self, url: str, wanted: Wanted, embedder: Embedder, endpoint: Endpoint) -> None:
+        batches = list(_split(wanted.texts, embedder))
+        bodies = [dumps(without(embedder.body(texts), *endpoint.provider.drop_fields)) for texts in batches]
+        super().__init__(
+            url, bodies, wanted.dropped + (["task type"] if wanted.task and not embedder.takes_task else [])
+        )
+        self._wanted, self._embedder, self._wire = wanted, embedder, endpoint.format.wire
+        self._counts = map(len, batches)
+        self._width = wanted.dimensions
+        self._vectors: list[msgspec.Raw] = []  # as the client gets them, which takes far less room than floats
+        self._tokens = 0
+
+    def add(self, reply: bytes, headers: Mapping[str, str]) -> None:
+        try:
+            if (data := loads(reply)).get("error"):
+                raise read_failure(self._wire, reply)
+            vectors = self._embedder.vectors(data)
+            if len(vectors) != (expected := next(self._counts)):
+                raise bad_answer(f"sent {len(vectors)} embeddings for {expected} texts")
+            for vector in vectors:
+                self._keep(vector)
+            self._tokens += self._embedder.tokens(data) or max(int(headers.get(_TOKENS_HEADER, 0)), 0)
+        except (*MISSHAPEN, OverflowError):
+            raise bad_answer("sent embeddings that are cut short or not in its format") from None
+
+    def answer(self) -> bytes:
+        return dumps(self._wanted.answer(self._vectors, self._tokens))
+
+    def _keep(self, values: Any) -> None:
+        vector = msgspec.convert(values, list[float])
+        if not (vector and isfinite(sum(vector))):
+            raise bad_answer("sent an embedding that is empty or not finite")
+        self._width = self._width or len(vector)
+        if len(vector) != self._width:
+            raise bad_answer(f"sent an embedding of {len(vector)} dimensions, where {self._width} were expected")
+        self._vectors.append(encoded := msgspec.Raw(self._wanted.encoded(vector)))
+        self.size += len(encoded)
+
+
+def _split(texts: list[str], embedder: Embedder) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        length = len(text.encode(errors="replace"))
+        if batch and (len(batch) == embedder.max_texts or size + length > embedder.max_bytes):
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += length
+    yield batch
