@@ -36,10 +36,16 @@ class Model:
         if not call.stream:
             return Reply(_own(answers.body(call.format, answer), turn), content_type="application/json")
         stream = answers.stream(call.format, answer)
-        if turn == self.cut_turn and self.cuts:
-            self.cuts -= 1
-            return Reply(*(_own(frame, turn) for frame in stream.cut), RESET)
+        if frames := self._cut(turn, answer, stream):
+            return Reply(*(_own(frame, turn) for frame in frames), 0.1, RESET)
         return Reply(*(_own(frame, turn) for frame in stream.whole))
+
+    def _cut(self, turn, answer, stream):
+        """The frames before the break, if this stream is to break off."""
+        if turn != self.cut_turn or not self.cuts:
+            return None
+        self.cuts -= 1
+        return stream.cut
 
     def _answer(self, turn, reader, result):
         if file := re.search(r"next=([\w.]+)", result):
@@ -47,6 +53,21 @@ class Model:
             return Answer(("Let me", " look."), reasoning=thought(turn), calls=(call,), stop="calls")
         word = re.search(r"word=(\w+)", result)
         return Answer(("The word", " is ", word[1]) if word else ("I got: ", result), reasoning=thought(turn))
+
+
+class Stumbling(Model):
+    """Each answer breaks off once: after its first words, or after all its output. Asked again, it starts over."""
+
+    def __init__(self, folder, early):
+        super().__init__(folder)
+        self.early, self.cut_turns = early, set()
+
+    def _cut(self, turn, answer, stream):
+        if turn in self.cut_turns:
+            return None
+        self.cut_turns.add(turn)
+        first = next(place for place, frame in enumerate(stream.cut) if answer.pieces[0].encode() in frame)
+        return stream.cut[: first + 1] if self.early else stream.cut
 
 
 def thought(turn):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.agents import programs
-from tests.agents.model import LAST_TURN, Model, returned_reasoning, sent_reasoning
+from tests.agents.model import LAST_TURN, Model, Stumbling, returned_reasoning, sent_reasoning
 from tests.support.questions import FORMATS
 
 AGENTS = {
@@ -42,3 +42,14 @@ def test_an_agent_does_not_take_a_cut_answer_for_a_finished_one(task, agent, for
     done = task.run(AGENTS[agent], format, model)
     assert "ending=failed" in task.gateway.log
     assert done.returncode or len(model.calls) > LAST_TURN + 1  # it fails, or asks again
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["in its text", "before its stop reason"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_claude_code_finishes_its_task_although_each_answer_is_cut_once(task, format, early):
+    model = Stumbling(task.folder, early)
+    done = task.run(programs.claude, format, model, on_cut="continue")
+    assert done.returncode == 0 and done.stdout.strip() == task.answer
+    assert len(model.calls) == 2 * (LAST_TURN + 1)
+    task.gateway.stop()  # so that the log is whole
+    assert task.gateway.log.count("attempts=2") == LAST_TURN + 1 and "ending=failed" not in task.gateway.log
