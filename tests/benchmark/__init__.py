@@ -1,7 +1,7 @@
 """The benchmark: `python -m tests.benchmark --help`. It needs Linux.
 
-summary, features, overload    the sections with the conclusions; each yields tables
-cpu, delay, growth, capacity   those with the details
+summary, features, overload            the sections with the conclusions; each yields tables
+cpu, delay, growth, memory, capacity   those with the details
 rig         starts the provider and the gateways
 plain       the forwarding loop that sseproxy is held against
 script      what a request tells the provider to do

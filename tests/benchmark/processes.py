@@ -27,6 +27,18 @@ class Tree:
         texts = [(PROC / f"{pid}/smaps_rollup").read_text() for pid in self.pids]
         return sum(int(re.search(r"\nPss: *(\d+)", text)[1]) for text in texts) * 1024 / 1e6
 
+    def peak_added(self, work):
+        """Megabytes by which the resident size of the last process rose at its highest while `work` ran."""
+        folder = PROC / str(self.pids[-1])
+
+        def peak():
+            return int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) * 1024 / 1e6
+
+        (folder / "clear_refs").write_text("5")  # sets the peak to the present size
+        before = peak()
+        work()
+        return peak() - before
+
     def connections(self, port):
         """How many connections to this port each descendant holds."""
         rows = [line.split() for line in (PROC / "net/tcp").read_text().splitlines()]

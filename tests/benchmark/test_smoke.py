@@ -19,7 +19,7 @@ def test_every_section_gives_full_tables(tmp_path):
     done = run_python("-m", "tests.benchmark", "all", "--smoke", "--chart", "chart.svg", folder=tmp_path)
     assert done.returncode == 0, done.stderr
     tables = [re.findall(r"^\| (.+) \|$", part, re.MULTILINE) for part in done.stdout.split("### ")[1:]]
-    assert [len(lines) - 2 for lines in tables] == [6, 2, 1, 20, 8, 9, 2, 3, 2, 8, 2, 4, 4]
+    assert [len(lines) - 2 for lines in tables] == [6, 2, 1, 20, 8, 9, 2, 3, 2, 8, 6, 2, 4, 4]
     assert all(len({line.count("|") for line in lines}) == 1 for lines in tables)
     bars = ElementTree.parse(tmp_path / "chart.svg").findall("{*}rect")[1:]
     assert len(bars) == 12

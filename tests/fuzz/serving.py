@@ -18,7 +18,7 @@ def json_size(data):
     """Wherever its steps end, the count without parsing is that of the parsed value."""
     choose = Choices(data)
     value, containers, values = _value(choose, depth=4)
-    text = json.dumps(value, ensure_ascii=choose.below(2) == 0).encode() + b" " * 1000
+    text = json.dumps(value, ensure_ascii=choose.below(2) == 0).encode() + b" " * 2 * containers
     step = choose.below(9) + 1
 
     def passes(most_containers, most_values):
