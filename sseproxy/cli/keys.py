@@ -22,9 +22,8 @@ from sseproxy.config.reach import unmatched
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
 from sseproxy.ops.ledger.interface import locate
-from sseproxy.state.keys.store import KeyStore, KeyStoreError, StoredKey, digest_of, store_beside
+from sseproxy.state.keys.store import PREFIX, KeyStore, KeyStoreError, StoredKey, digest_of, store_beside
 
-PREFIX = "ssep-"  # lets a secret scanner, or a person, tell what a key is for
 NONE = "none"
 
 _NAME = re.compile(r"\w[\w.@+-]{0,99}")

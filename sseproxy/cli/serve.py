@@ -138,5 +138,4 @@ def _serve_without_gunicorn(app: "Standalone", host: str, port: int) -> None:
 
 def _announce(app: "Standalone", host: str, port: int) -> None:
     click.echo(f"sseproxy is listening on http://{f'[{host}]' if ':' in host else host}:{port}", err=True)
-    if notice := app.stored_notice():
-        click.echo(notice, err=True)
+    app.say_what_is_kept()

@@ -52,10 +52,10 @@ class Access:
 
     def key_of(self, request: Request, *, from_browser: bool = False) -> str | None:
         """The name of the caller's key, or None if none is needed."""
+        key = self.keys.find(offered := _offered(request, from_browser))  # first, since it may find the very first key
         if not self.keys.needed:
             self.guard(request)
             return None
-        key = self.keys.find(offered := _offered(request, from_browser))
         if key is None and self.keys.unread:
             raise GatewayError(503, "The gateway cannot read its stored keys. Its log has the cause.", retry_after=1)
         if key is None:

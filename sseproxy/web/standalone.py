@@ -23,8 +23,9 @@ class Standalone(Gateway):
         self._accounting.check()
         self._stored.check()
 
-    def stored_notice(self) -> str | None:
-        return self._stored.notice()
+    def say_what_is_kept(self) -> None:
+        if notice := self._stored.notice():
+            log.warning(notice)
 
     def start(self, worker: object) -> None:
         self._drain.worker, self._serving = worker, True
@@ -58,4 +59,6 @@ def create_app(path: str | os.PathLike[str] | None = None) -> Gateway:
     """The WSGI app for a configuration file, by default the one that $SSEPROXY_CONFIG names."""
     if not (path := path or os.environ.get("SSEPROXY_CONFIG")):
         raise ConfigError("no configuration: pass the path of a TOML file, or set SSEPROXY_CONFIG to it")
-    return Standalone(Config.from_file(path))
+    app = Standalone(Config.from_file(path))
+    app.say_what_is_kept()
+    return app

@@ -166,6 +166,7 @@ def test_an_odd_deployment_is_reported_without_its_secret(convert, params, note)
         ("[" * 5000, "nested too deeply"),
         ("model_list: {a: 1}", "model_list: left out"),
         ("model_list: [1, null]", "nothing under model_list"),
+        ("include: [[a]]", "include: must list"),
         ("include: [none.yaml]", "include: none.yaml cannot be read"),
         ({"model_list": [deployment("a-*", "groq/b-*")]}, "only for the whole name"),
         ({"model_list": [deployment()], "router_settings": {"fallbacks": [{"m": ["x"]}]}}, "'x' is left out"),

@@ -36,10 +36,10 @@ def test_two_gateways_follow_a_key_from_its_making_to_its_end(anywhere):
 def test_a_new_key_works_at_once(site, monkeypatch):
     monkeypatch.setattr("sseproxy.state.keys.mirror.INTERVAL", 600)
     monkeypatch.setattr("sseproxy.state.keys.mirror.MIN_INTERVAL", 0)
-    site.keys("add first")
     gateway = site.gateway()
-    assert gateway.ask().status_code == 401
-    assert gateway.ask(site.keys("add second")).status_code == 200
+    assert gateway.ask().status_code == 200
+    for name in ("first", "second"):
+        assert gateway.get("/v1/key", site.keys(f"add {name}")).json["name"] == name
 
 
 def test_a_revoked_name_gets_a_new_key_and_the_old_one_stays_dead(anywhere):

@@ -34,8 +34,10 @@ class Source:
         tables = _load(path)
         included = tables.pop("include", None) or []
         for name in included if isinstance(included, list) else [included]:
+            if not isinstance(name, str) or not name.isprintable():
+                raise ConfigError("include: must list the names of files")
             try:
-                more = _load(path.parent / str(name))
+                more = _load(path.parent / name)
             except ConfigError as error:
                 raise ConfigError(f"include: {name} {error}") from None
             for key, value in more.items():

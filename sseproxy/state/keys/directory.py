@@ -8,7 +8,7 @@ from sseproxy.config import Config
 from sseproxy.config.keys import Key
 from sseproxy.ops.ledger.interface import locate
 from sseproxy.state.keys.mirror import Mirror
-from sseproxy.state.keys.store import digest_of
+from sseproxy.state.keys.store import PREFIX, digest_of
 
 
 class Directory:
@@ -46,7 +46,8 @@ class Directory:
     def find(self, offered: Sequence[str]) -> Key | None:
         """Only hashes are compared, so the time that this takes tells nothing about a key."""
         digests = [digest_of(each) for each in offered]
-        if (key := self._first(digests)) is None and digests and (stored := self.start()):
+        stored = self.start()
+        if (key := self._first(digests)) is None and stored and any(each.startswith(PREFIX) for each in offered):
             stored.hurry()
             return self._first(digests)
         return key

@@ -13,6 +13,7 @@ from sseproxy.config.schema import ClientKey
 from sseproxy.ops.ledger.interface import RedisAddress
 
 VERSION = 1  # of the stored format
+PREFIX = "ssep-"  # lets a secret scanner, or a person, tell what a key is for
 
 
 class KeyStoreError(Exception):
