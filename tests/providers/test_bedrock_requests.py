@@ -112,7 +112,7 @@ def test_settings(sent):
             {"max_tokens": 9},
             {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": "medium"}},
         ),
-        (CLAUDE, {}, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}),
+        (CLAUDE, {}, {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": "high"}}),
     ],
 )
 def test_each_family_has_its_words_for_reasoning(sent, model, fields, expected):
@@ -161,3 +161,14 @@ def test_a_model_without_a_counter_gets_an_estimate(bedrock, cloud):
     cloud.replies = [whole({"message": "The provided model doesn't support counting tokens."}, status=400)]
     response = send(bedrock().url + "/v1/messages/count_tokens", question("anthropic", NOVA))
     assert response.json["input_tokens"] > 0 and response.headers["x-sseproxy-estimate"] == "true"
+
+
+def test_the_gateway_applies_stop_sequences_that_a_model_refuses(bedrock, cloud):
+    assert ask(bedrock().url, "openai", LLAMA, stop=[","], stream=True).read().text == "Hello"
+    assert "inferenceConfig" not in valid(cloud.calls[0])
+
+
+@pytest.mark.parametrize("model", [NOVA, CLAUDE])
+def test_converse_has_no_web_search(bedrock, cloud, model):
+    response = ask(bedrock(claude_models=[]).url, "openai", model, web_search_options={})
+    assert (response.status, cloud.calls) == (400, [])

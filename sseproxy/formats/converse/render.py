@@ -7,9 +7,12 @@ from sseproxy.formats.anthropic.render import render as for_claude
 from sseproxy.formats.converse.families import Family, family_of
 from sseproxy.formats.converse.messages import MessageWriter
 from sseproxy.formats.interfaces import Destination
+from sseproxy.formats.schemas import without_top_union
 
 MAX_TEMPERATURE = 1.0
+MAX_STOPS = 4  # the service takes more, but not every model does
 
+_EFFORTS = ("low", "medium", "high")
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 
 
@@ -45,13 +48,16 @@ def _settings(request: Request, family: Family) -> tuple[Json, Json]:
         request.dropped.append("temperature above 1")
     knobs = request.take_sampling("temperature", "top_p", *(["top_k"] if family.takes_top_k else []))
     own = {"inferenceConfig": {"topK": knobs["top_k"]}} if "top_k" in knobs else {}
-    settings = _inference_config(request.max_tokens, knobs, request.stop)
+    settings = _inference_config(
+        request.max_tokens, knobs, None if family.refuses_stops else request.take_stops(MAX_STOPS)
+    )
     return settings, own | _reasoning(request, family, is_limited=bool(settings.keys() - {"stopSequences"}))
 
 
 def _claudes_settings(request: Request, to: Destination) -> tuple[Json, Json]:
     """Claude's rules for thinking, sampling and limits are the same as in its own format."""
-    native = for_claude(request, to)
+    search, native = request.web_search, for_claude(request, to)
+    request.web_search = search  # Converse has none, so it is still to be refused
     effort = native.get("output_config", {}).get("effort")
     own = present(
         thinking=native.get("thinking"), top_k=native.get("top_k"), output_config=effort and {"effort": effort}
@@ -60,9 +66,7 @@ def _claudes_settings(request: Request, to: Destination) -> tuple[Json, Json]:
 
 
 def _inference_config(limit: int | None, knobs: Json, stops: list[str] | None) -> Json:
-    return present(
-        maxTokens=limit, temperature=knobs.get("temperature"), topP=knobs.get("top_p"), stopSequences=stops or None
-    )
+    return present(maxTokens=limit, temperature=knobs.get("temperature"), topP=knobs.get("top_p"), stopSequences=stops)
 
 
 def _reasoning(request: Request, family: Family, is_limited: bool) -> Json:
@@ -72,12 +76,12 @@ def _reasoning(request: Request, family: Family, is_limited: bool) -> Json:
     if not effort or effort == "none":
         return {}
     if family.reasoning == "reasoning_effort":
-        return {"reasoning_effort": nearest_effort(effort, ("low", "medium", "high")) or effort}
+        return {"reasoning_effort": nearest_effort(effort, _EFFORTS)}
     if family.reasoning == "reasoningConfig":  # at "high", Nova refuses a limit and any sampling
-        allowed = nearest_effort(effort, ("low", "medium") if is_limited else ("low", "medium", "high"))
+        allowed = nearest_effort(effort, _EFFORTS[:-1] if is_limited else _EFFORTS)
         if allowed != effort:
-            request.dropped.append(f"reasoning effort {effort}")
-        return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": allowed or "medium"}}
+            request.dropped.append(f"reasoning effort, sent as {allowed}")
+        return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": allowed}}
     request.dropped.append("reasoning effort")
     return {}
 
@@ -95,7 +99,7 @@ def _tool_config(request: Request) -> Json | None:
 
 
 def _tool(tool: Tool) -> Json:
-    schema = (tool.schema or {"properties": {}}) | {"type": "object"}
+    schema = without_top_union(tool.schema or {"properties": {}}) | {"type": "object"}
     return {"toolSpec": present(name=tool.name, description=tool.description or None, inputSchema={"json": schema})}
 
 

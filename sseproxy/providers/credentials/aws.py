@@ -2,12 +2,14 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterable
+from hashlib import sha256
 from typing import Any
 from urllib.parse import urlsplit
 
 from sseproxy.config.schema import Provider
 from sseproxy.core.errors import ProviderError
-from sseproxy.providers.credentials.kinds import Credentials, Headers
+from sseproxy.providers.credentials.kinds import Body, Credentials, Headers
 
 
 class AwsSignature(Credentials):
@@ -17,12 +19,14 @@ class AwsSignature(Credentials):
         self._recent: deque[str] = deque(maxlen=8)
         self._lock = threading.Lock()
 
-    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
+    def sign(self, url: str, headers: Headers, body: Body, method: str = "POST") -> Headers:
         from botocore.auth import SigV4Auth
         from botocore.awsrequest import AWSRequest
 
         # A proxy on the way may change other headers, which would spoil a signature that covered them.
         covered = {name: value for name, value in headers.items() if name.startswith(("content-type", "x-amz"))}
+        if not isinstance(body, bytes):
+            covered["x-amz-content-sha256"], body = _digest(body), b""
         request = AWSRequest(method, url, covered | {"host": urlsplit(url).netloc}, body)
         SigV4Auth(self._current(), self._service, self._region).add_auth(request)
         return headers | {name.lower(): value for name, value in request.headers.items()}
@@ -52,3 +56,10 @@ class AwsSignature(Credentials):
         if not self._login:
             raise NoCredentialsError
         return self._login
+
+
+def _digest(pieces: Iterable[bytes]) -> str:
+    digest = sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from sseproxy.providers.credentials.kinds import ExpiringToken, Headers
+from sseproxy.providers.credentials.kinds import Body, ExpiringToken, Headers
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
@@ -16,7 +16,7 @@ class GoogleToken(ExpiringToken):
         self._timeout = timeout
         self._account: Any = None
 
-    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
+    def sign(self, url: str, headers: Headers, body: Body, method: str = "POST") -> Headers:
         signed = super().sign(url, headers, body, method)
         project = self._account.quota_project_id  # a person's login is refused without the project that pays
         return {"x-goog-user-project": project} | signed if project else signed

@@ -4,12 +4,14 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future
 from importlib.util import find_spec
 
 from sseproxy.core.errors import ConfigError, ProviderError
 
 Headers = dict[str, str]
+Body = bytes | Iterable[bytes]  # an upload comes in pieces, and can be read more than once
 
 _FITS_A_HEADER = re.compile("[!-~]+")
 
@@ -24,7 +26,7 @@ def require(module: str, extra: str, setting: str) -> None:
 class Credentials:
     """Used on the thread that makes the call, so a slow renewal gets keep-alives like any other wait."""
 
-    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
+    def sign(self, url: str, headers: Headers, body: Body, method: str = "POST") -> Headers:
         """The headers to send with exactly these bytes."""
         return headers
 
@@ -41,7 +43,7 @@ class ApiKey(Credentials):
     def __init__(self, header: str, key: str) -> None:
         self._header = {header.lower(): f"Bearer {key}" if header.lower() == "authorization" else key}
 
-    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
+    def sign(self, url: str, headers: Headers, body: Body, method: str = "POST") -> Headers:
         return headers | self._header
 
 
@@ -63,7 +65,7 @@ class ExpiringToken(Credentials, ABC):
     def is_fresh(self) -> bool:
         """Whether the token that was last fetched will last for a while yet."""
 
-    def sign(self, url: str, headers: Headers, body: bytes, method: str = "POST") -> Headers:
+    def sign(self, url: str, headers: Headers, body: Body, method: str = "POST") -> Headers:
         token = self._token
         return headers | {"authorization": f"Bearer {token if token and self.is_fresh() else self._renewed(token)}"}
 

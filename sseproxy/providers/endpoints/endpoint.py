@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from sseproxy.config.schema import Provider
-from sseproxy.core.jsontext import Json, without
+from sseproxy.core.jsontext import Json, dumps, without
 from sseproxy.formats.interfaces import ClientRequest, Format, plain
 from sseproxy.framing.deframer import AnyDeframer
 from sseproxy.framing.frame import Deframer
@@ -39,6 +39,10 @@ class Endpoint:
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
         return body | ({"model": self.model, "stream": True} if stream else {"model": self.model})
+
+    def encode(self, body: Json, asked: ClientRequest) -> bytes:
+        """The last step, after which nothing edits the body."""
+        return dumps(body)
 
 
 class ChatEndpoint(Endpoint):
