@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import bad_request
 from sseproxy.core.events import Editor
-from sseproxy.core.jsontext import Json, dumps
+from sseproxy.core.jsontext import Json
 from sseproxy.exchange import headers
 from sseproxy.exchange.backends import Backends
 from sseproxy.exchange.hints import Hints
@@ -60,10 +60,10 @@ class Outbound(Struct, frozen=True, kw_only=True):
             lease=lease,
             connect_timeout=self.target.provider.connect_timeout,
         )
-        response = post(signed := self.credentials.sign(self.url, self.headers, body))
+        response = post(signed := self.credentials.sign(self.url, self.headers, self.form or body))
         if response.status_code == 401 and self.credentials.refused(signed):
             response.close()
-            response = post(self.credentials.sign(self.url, self.headers, body))
+            response = post(self.credentials.sign(self.url, self.headers, self.form or body))
         return response
 
 
@@ -107,7 +107,7 @@ def prepare(
         sent, fields = endpoint.arrange(sent, translation.body)
         fields = endpoint.body(variation.amend(fields) if variation.amend else fields, asked, stream)
         fields = hints.applied(fields, sent, plan, client_header("anthropic-beta"))
-        body = dumps(fields)
+        body = endpoint.encode(fields, asked)
     except RecursionError:
         raise bad_request("body", "is nested too deeply.") from None
     if variation.editor:

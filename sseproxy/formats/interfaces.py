@@ -224,7 +224,7 @@ def no_clients(*_: Any, **__: Any) -> NoReturn:
 class ProviderWire(Wire):
     """A format that only providers speak, so that every request to it is translated."""
 
-    drop_reasoning = error_body = model_entry = model_list = no_clients
+    error_body = model_entry = model_list = no_clients
 
     def is_error_body(self, data: Json, status: int) -> bool:
         return False

@@ -64,7 +64,8 @@ class Gateway:
 
     def handle(self, request: Request, path: str | None = None) -> Response:
         """The gateway as a view. `path` is its own part of the request's path, by default all of it."""
-        return self._respond(views.forwarded(request, path))
+        own = views.forwarded(request, path)
+        return views.for_framework(self._respond(own), own)
 
     def close(self) -> None:
         """End open answers with an error, write what is waiting for the ledger, and free threads and connections."""

@@ -22,7 +22,7 @@ from sseproxy.gate.table import State
 from sseproxy.upstream.forms import Upload
 from sseproxy.upstream.lines import pieces
 from sseproxy.web.uploads import read_form
-from tests.fuzz import serving
+from tests.fuzz import bedrock, serving
 from tests.fuzz.choices import Choices, provider_body
 from tests.gate.harness import new_gate, writes
 from tests.support.questions import family, question
@@ -157,4 +157,4 @@ def _loads(text):
     return json.loads(text.decode(errors="replace"))
 
 
-TARGETS = {each.__name__: each for each in (framing, lines, gate, resume, form)} | serving.TARGETS
+TARGETS = {each.__name__: each for each in (framing, lines, gate, resume, form)} | serving.TARGETS | bedrock.TARGETS
