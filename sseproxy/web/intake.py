@@ -37,6 +37,7 @@ def read_request(
         upload = Upload()
         exchange.observers.append(OnRecord(lambda record: upload.close()))
         body = dumps(read_form(request, exchange.server, upload))
+        slot.hold(len(body))
     else:
         body = read_body(request, exchange.server, slot.hold)
     for observer in exchange.observers:
