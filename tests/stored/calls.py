@@ -1,5 +1,7 @@
 """What the tests of stored responses share."""
 
+from functools import cache
+
 import openai
 
 from tests.support.environment import made_up_key
@@ -10,7 +12,13 @@ TWO_KEYS = {"team": {"key_env": "TEAM_KEY"}, "other": {"key_env": "ADMIN_KEY"}}
 
 
 def sdk(gateway, key="TEAM_KEY"):
-    return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=made_up_key(key), max_retries=0).responses
+    return _client().with_options(base_url=f"{gateway.url}/v1", api_key=made_up_key(key)).responses
+
+
+@cache  # each new one would load the system's certificates
+def _client():
+    headers = {"connection": "close"}  # a later test's gateway may get the same port
+    return openai.OpenAI(base_url="http://127.0.0.1", api_key="none", max_retries=0, default_headers=headers)
 
 
 def create(gateway, stream=False, model="m", **fields):

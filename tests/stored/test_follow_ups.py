@@ -171,6 +171,12 @@ def test_a_misshapen_reference_is_the_callers_fault(storing, provider, fields):
     assert reply.status in (400, 404) and reply.json["error"]["message"] and not provider.calls
 
 
+@pytest.mark.parametrize("ids", [["msg"] * 20_001, [f"item_0_resp_{number}" for number in range(17)]], ids=len)
+def test_too_many_references_are_refused(storing, ids):
+    reply = send(f"{storing().url}/v1/responses", {"model": "m", "input": [{"id": id} for id in ids]})
+    assert reply.status == 400 and "more than" in reply.json["error"]["message"]
+
+
 def test_half_a_surrogate_pair_is_kept_like_any_text(storing, provider):
     url = f"{storing().url}/v1/responses"
     first = send(url, {"model": "m", "input": [{"role": "user", "content": "cut \ud83d"}]}).json

@@ -137,6 +137,12 @@ def test_past_the_size_limit_the_oldest_go(store_at, location, caplog):
     assert "stored_responses_bytes" in caplog.text
 
 
+def test_a_conversation_of_too_many_items_is_not_kept(store_at, file, caplog):
+    store = store_at(file)
+    store.keep(None, response("a"), [said("Hi")] * 20_000)
+    assert store.response(None, "resp_a") is None and "more than 20000 items" in caplog.text
+
+
 def test_workers_and_threads_write_at_once(store_at, location):
     stores = [store_at(location) for _ in range(3)]
 

@@ -46,7 +46,9 @@ def items_of(history: Raw | None) -> list[bytes]:
         found = _decode_items(history or b"null")
     except ValueError:
         found = loads(history or b"null")
-    return [user_message(found)] if isinstance(found, str) else [dumps(item) for item in found or ()]
+    if isinstance(found, str):
+        return [user_message(found)]
+    return [bytes(item) if isinstance(item, Raw) else dumps(item) for item in found or ()]
 
 
 def as_input(items: list[bytes]) -> Raw:

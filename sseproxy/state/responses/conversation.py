@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sseproxy.core.errors import CallerError, bad_request
 from sseproxy.formats.responses import history
 from sseproxy.formats.responses.history import Head
-from sseproxy.state.responses.store import Account, Kept, Store
+from sseproxy.state.responses.store import MAX_ITEMS, Account, Kept, Store
 
 MAX_LISTED_FROM = 16
 
@@ -64,6 +64,8 @@ def gather(
 
 
 def _referenced(store: Store, owner: str | None, ids: list[str]) -> dict[str, bytes | Account]:
+    if len(ids) > MAX_ITEMS:
+        raise bad_request("input", f"refers to more than {MAX_ITEMS} items.")
     found = store.items(owner, ids)
     places: dict[str, list[int]] = {}  # by response
     for listed in filter(None, map(_LISTED_ID.fullmatch, ids)):

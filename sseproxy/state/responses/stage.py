@@ -85,30 +85,29 @@ class _Turn:
         except (ValueError, RecursionError):
             return  # the translation or the provider says what is wrong with it
         previous = value_of(asked.fields, "previous_response_id", str, "a string")
-        keeps = bool(self._store) and asked.operation == "generate" and plain(asked.fields.get("store")) is not False
         kinds = {head.kind for head in heads}
         wants_summary = asked.operation == "compact" or compaction.TRIGGER in kinds
-        needs_work = previous or wants_summary or kinds & {"item_reference", compaction.SUMMARY}
+        needs_rewriting = previous or wants_summary or kinds & {"item_reference", compaction.SUMMARY}
+        wants_keeping = asked.operation == "generate" and plain(asked.fields.get("store")) is not False
+        keep_in = self._store if wants_keeping else None
         exchange.names_state = bool(plain(asked.fields.get("conversation")))
-        if not (needs_work or keeps or self._translates):
+        exchange.accept(replace(asked, echoed={"store": bool(keep_in)}))
+        if not (needs_rewriting or keep_in):
             return
-        asked = replace(asked, echoed={"store": keeps})
-        if not (needs_work or keeps):
-            exchange.accept(asked)
-            return
+
         conversation = self._gather(previous, heads)
         if not conversation.is_whole:
             self._send_to_holder(conversation)
         # Our own summary serves every target. A provider's is of no use to the others.
         compacts = wants_summary and self._translates and conversation.is_whole
-        if needs_work:
-            asked = self._rewritten(asked, conversation, compacts)
-        exchange.accept(asked)
+        if needs_rewriting:
+            exchange.accept(self._rewritten(exchange.asked, conversation, compacts))
         if compacts:
             exchange.editors.append(partial(compaction.Compactor, exchange.id))
-        if keeps and self._store:
-            kept = [] if compacts else conversation.items if conversation.is_whole else None
-            exchange.observers.append(Keeper(self._store, exchange, kept, compacts=compacts))
+        if keep_in:
+            earlier = [] if compacts else conversation.items  # a summary takes the place of all before it
+            keeper = Keeper(keep_in, exchange, earlier if conversation.is_whole else None, compacts=compacts)
+            exchange.observers.append(keeper)
 
     def _passes_through(self, target: Target) -> bool:
         client = self._exchange.client

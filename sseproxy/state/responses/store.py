@@ -18,6 +18,7 @@ from sseproxy.state.responses.shelf import Shelf, shelf_at
 
 DAY = 86400
 TIDY_SECONDS = 3600
+MAX_ITEMS = 20_000  # in one conversation; others wait while it is written
 _REPEATED = ("instructions", "tools")  # large, and mostly the same in each turn
 
 log = logging.getLogger("sseproxy")
@@ -48,6 +49,9 @@ class Store:
 
     def keep(self, owner: str | None, response: Json, history: Sequence[bytes]) -> None:
         tree, output = Tree(), output_of(response)
+        if len(history) + len(output) > MAX_ITEMS:
+            log.warning("A response is not stored: its conversation has more than %d items", MAX_ITEMS)
+            return
         lists = (history, [dumps(item) for item in output], [dumps(response.get(name)) for name in _REPEATED])
         rest = response | {name: None for name in (*_REPEATED, "output") if name in response}
         root = tree.add(dumps(rest), [tree.add_list(each) for each in lists])
