@@ -5,7 +5,7 @@ import pytest
 
 from sseproxy.core.record import Attempt, Tokens
 from sseproxy.server.folder import shared_between_workers
-from tests.ops.samples import HOSTILE, metric, record
+from tests.ops.samples import HOSTILE, TOKENS, USD, metric, record
 
 
 @pytest.fixture
@@ -82,3 +82,13 @@ def test_a_master_starts_afresh_and_leaves_nothing(folder):
         assert not own.exists()
         own.mkdir()
     assert not own.exists()
+
+
+def test_each_attempt_counts_for_its_own_provider(operations):
+    ops = operations(False, prices={"openai/*": {"input": 1e6, "output": 0}})
+    cut = Attempt(provider="openai", model="m", ending="failed", resumed=True, tokens=Tokens(input=7, output=3))
+    ops.record(record(attempts=[cut, Attempt(provider="paid", model="m", ending="clean", tokens=TOKENS)]))
+    text = ops.metrics()[0]
+    assert [metric(text, "tokens_total", provider=name, kind="input") for name in ("openai", "paid")] == [7, 100]
+    assert [metric(text, "cost_usd_total", provider=name) for name in ("openai", "paid")] == [7, USD]
+    assert metric(text, "resumes_total") == metric(text, "resumes_total", provider="openai") == 1

@@ -115,7 +115,7 @@ class History(Struct, kw_only=True, omit_defaults=True):
             return _blamed(attempt)
         if attempt.ending != "abandoned" or attempt.first_output_seconds is not None:
             return "answered"
-        fair_wait = min(max(2 * self.usual_wait, SHORTEST_SILENCE), LONGEST_SILENCE)
+        fair_wait = min(max(1.5 * self.usual_wait, SHORTEST_SILENCE), LONGEST_SILENCE)
         return "silent" if attempt.seconds >= fair_wait else None
 
 
