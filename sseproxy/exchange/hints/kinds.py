@@ -33,10 +33,14 @@ SETTINGS = {  # of two that do not go together, the earlier gives way
         "summary display includeThoughts", "reasoning.{1,4}summar(y|ies)|thinking.{1,12}display|include.?thoughts"
     ),
     "encrypted reasoning": _setting("include", r"encrypted.content|^include|(?<=['\"`.])include"),
-    EFFORT: _setting("reasoning_effort effort thinkingLevel", "(reasoning.?)?effort|think(ing)?.?(level|value)"),
+    EFFORT: _setting(
+        "reasoning_effort effort thinkingLevel maxReasoningEffort",
+        "((max)?reasoning.?)?effort|think(ing)?.?(level|value)",
+    ),
     BUDGET: _setting("budget_tokens thinkingBudget", "(thinking.?)?budget(_tokens)?"),
     REASONING: _setting(
-        "reasoning_effort effort reasoning thinking thinkingConfig", "think(ing)?(.?config)?|reasoning"
+        "reasoning_effort effort reasoning thinking thinkingConfig reasoningConfig",
+        "(think(ing)?|reasoning)(.?config)?",
     ),
 }
 HINTS_BY_FIELD = {
@@ -46,7 +50,7 @@ HINTS_BY_FIELD = {
 }
 _GROUPS = {  # the objects that hold settings, so never a message or a schema
     "request", "generationConfig", "thinkingConfig", "reasoning", "thinking", "output_config", "inferenceConfig",
-    "additionalModelRequestFields",
+    "additionalModelRequestFields", "reasoningConfig",
 }  # fmt: skip
 
 
@@ -84,4 +88,14 @@ def remove_from_turns(body: Json, field: str) -> bool:
             if isinstance(item, dict):
                 found |= item.pop(field, None) is not None
                 found |= remove_from_turns(item, field)
+    return found
+
+
+def remove_cache_points(body: Json) -> bool:
+    """Converse has its cache marks as blocks of their own. Says whether there were any."""
+    found = False
+    turns = [each.get("content") for each in body.get("messages", ())]
+    for blocks in (body.get("system"), body.get("toolConfig", {}).get("tools"), *turns):
+        if isinstance(blocks, list) and blocks and "cachePoint" in blocks[-1]:
+            found = bool(blocks.pop())
     return found

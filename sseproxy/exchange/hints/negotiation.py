@@ -23,7 +23,7 @@ _UNVERIFIED = re.compile(
     r"|thinking\W{1,3}block|item.{1,12}\b(rs|ws)_"
 )
 _MISSING = re.compile(r"missing|passed back|required")
-_CACHING = re.compile(r"cache.?control|prompt cach")
+_CACHING = re.compile(r"cache.?(control|point)|prompt cach")
 
 
 class Hints:
@@ -75,6 +75,7 @@ class Hints:
         return found | {"tools": True} if "tools" in body or "tools" in fields else found
 
     def _changes_for(self, complaint: str) -> Iterator[tuple[Lesson, bool]]:
+        is_about_flags = "context_management" not in complaint  # and not about the field that goes with one
         if _UNVERIFIED.search(complaint) and self._has_past_reasoning():
             yield Lesson(PAST_SIGNED), False
         elif self._translated and _CACHING.search(complaint):
@@ -82,9 +83,9 @@ class Hints:
         elif self._translated and PAST_TEXT in complaint and not _MISSING.search(complaint):
             yield Lesson(PAST_TEXT), False
         elif named := [flag for flag in self._betas if flag.lower() in re.findall(r"[\w-]+", complaint)]:
-            yield from ((Lesson(BETA, flag), True) for flag in named)
+            yield from ((Lesson(BETA, flag), is_about_flags) for flag in named)
         elif self._betas and "beta" in complaint:
-            yield Lesson(BETA), False
+            yield Lesson(BETA, beside=tuple(self._betas)), is_about_flags  # it holds only for requests with all of them
         else:
             yield from changes_for(complaint, self._sent)
 
@@ -101,6 +102,8 @@ class Hints:
             found = plan.upstream.wire.drop_reasoning(body.get("request", body), bool)  # Cloud Code wraps the request
         else:
             found = self._translated and change.hint != BETA and kinds.remove_from_turns(body, change.hint)
+            if self._translated and change.hint == CACHE_MARKS:
+                found |= kinds.remove_cache_points(body)
         if found:
             self.dropped.append(change.hint)
         return body
@@ -125,11 +128,15 @@ class Hints:
         in_body = body.get(_BETA_FIELD) if isinstance(body.get(_BETA_FIELD), list) else None
         flags = in_body or re.findall(r"[^\s,]+", headers.get(_BETA_HEADER, ""))
         passed_through = [] if in_body or self._translated else re.findall(r"[^\s,]+", client_betas)
-        refused = {change.refused for change in self._changes if change.hint == BETA}
+        refused = {
+            change.refused for change in self._changes if change.hint == BETA and set(change.beside) <= set(flags)
+        }
         gone = [flag for flag in flags if flag not in passed_through and refused & {flag, None}]
         kept = [flag for flag in flags if flag not in gone]
         self._betas = [flag for flag in kept if flag not in passed_through]
         self.dropped += [f"{BETA} {flag}" for flag in gone]
+        if any(flag.startswith("context-management") for flag in gone):
+            body = without(body, "context_management")  # it is refused without its flag
         if gone and in_body:
             return body | {_BETA_FIELD: kept} if kept else without(body, _BETA_FIELD)
         if gone and kept:
