@@ -13,8 +13,8 @@ JSON_ONLY = "Answer with one valid JSON object and nothing else."
 _DOMAIN_RULES = {"allowed_domains": "Use only sources from", "blocked_domains": "Use no sources from"}
 
 
-class Part(Struct, kw_only=True):
-    """One block of a message."""
+class Part(Struct, kw_only=True, gc=False):
+    """One block of a message. A history has thousands and no cycles, so the collector need not follow them."""
 
     text: str = ""
     extra: Json | None = None  # what only the provider's format knows; it returns to that format alone
@@ -109,7 +109,7 @@ class Result(Part, kw_only=True):
         return f"Error: {text}" if self.is_error and "error" not in text[:40].lower() else text
 
 
-class Message(Struct):
+class Message(Struct, gc=False):
     role: Literal["user", "assistant"]
     parts: list[Part]
 

@@ -2,7 +2,7 @@
 
 import base64
 import mimetypes
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,11 +11,24 @@ from sseproxy.core.errors import ApiError, bad_request
 from sseproxy.core.jsontext import Json, raw_object
 from sseproxy.core.model import Call, Instruction, Media, Message, Part, Request, Text, text_of
 from sseproxy.core.profile import SAMPLING
+from sseproxy.formats.interfaces import plain
 
 T = TypeVar("T", bound=msgspec.Struct)
 
 _USER_DATA = ("input", "output", "arguments", "args", "response", "parameters")  # objects in which null is a value
 _STANDARD_ALPHABET = str.maketrans("-_", "+/")
+
+
+def loaded(fields: Json, **readers: Callable[[Any], Any]) -> Json:
+    """A body's values. A long history has a reader that builds its structs at once, with no dicts in between."""
+    return {name: _read(value, readers.get(name, plain)) for name, value in fields.items()}
+
+
+def _read(value: Any, reader: Callable[[Any], Any]) -> Any:
+    try:
+        return reader(value)
+    except (ValueError, TypeError):  # `typed` then takes it after all, or says what is wrong
+        return plain(value)
 
 
 def typed(body: Json, kind: type[T]) -> T:

@@ -35,7 +35,7 @@ def for_provider(asked: ClientRequest, client: Format, upstream: Format, to: Des
 
 def neutral(asked: ClientRequest, client: Format) -> Request:
     spelling = FORMATS[name] if (name := client.wire.spelled_in(asked.fields)) else client
-    return spelling.parse({name: plain(value) for name, value in asked.fields.items()})
+    return spelling.parse(asked.fields)
 
 
 def merged(body: Json, extra: Json) -> Json:

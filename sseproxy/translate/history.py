@@ -39,10 +39,13 @@ def _merged(request: Request, issuer: str) -> list[Message]:
     turns: list[Message] = []
     gap: list[str] = []  # a client that keeps each streamed piece as a part has white space in parts of its own
     for message in request.messages:
+        if not gap and turns and turns[-1].role != message.role and message.is_plain() and _has_words(message.parts[0]):
+            turns.append(message)
+            continue
         for part in message.parts:
             role = message.role
             if isinstance(part, Text):
-                if not part.text or part.text.isspace():
+                if not _has_words(part):
                     gap.append(part.text)
                     continue
                 if gap and turns and turns[-1].role == role and isinstance(turns[-1].parts[-1], Text):
@@ -62,6 +65,10 @@ def _merged(request: Request, issuer: str) -> list[Message]:
                 turns[-1].parts.append(part)
             gap.clear()
     return turns
+
+
+def _has_words(part: Part) -> bool:
+    return bool(part.text) and not part.text.isspace()
 
 
 def _answered(calls: list[Call], parts: list[Part]) -> list[Part]:

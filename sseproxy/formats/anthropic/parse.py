@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.json import Decoder
 
 from sseproxy.core.jsontext import Json, as_text
 from sseproxy.core.model import Call, Hosted, JsonOutput, Message, Part, Request, Result, Text, Tool, WebSearch
@@ -16,6 +17,7 @@ from sseproxy.formats.reading import (
     choose_tools,
     inline,
     linked,
+    loaded,
     new_request,
     typed,
     untranslatable,
@@ -33,7 +35,7 @@ class _Source(Struct):
     content: str | list[_Block] | None = None
 
 
-class _Block(Struct):
+class _Block(Struct, gc=False):
     type: str
     text: str = ""
     cache_control: Json | None = None
@@ -53,7 +55,7 @@ class _Block(Struct):
     tool: _ToolChange | None = None
 
 
-class _Message(Struct):
+class _Message(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block] = ""
     clear_at: str | None = None  # these two on a system message
@@ -114,7 +116,11 @@ class _Body(Struct):
     cache_control: Json | None = None
 
 
-def parse(data: Json) -> Request:
+_read_messages = Decoder(list[_Message]).decode
+
+
+def parse(fields: Json) -> Request:
+    data = loaded(fields, messages=_read_messages)
     body = typed(data, _Body)
     request = new_request(data, body, ("mcp_servers", "container"))
     for part in _parts(request, body.system, "system"):

@@ -97,7 +97,7 @@ class AnthropicWire(Wire):
 
 
 def _without_foreign_searches(blocks: list[Json]) -> list[Json]:
-    """Another provider's results and citations came through a translation, so they lack Anthropic's encrypted fields."""
+    """Results and citations that came through a translation lack Anthropic's encrypted fields."""
     results = [block for block in blocks if block.get("type") == "web_search_tool_result"]
     foreign = {each["tool_use_id"] for each in results if _is_unsigned(each.get("content"), "encrypted_content")}
     return [

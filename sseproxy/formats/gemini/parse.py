@@ -18,6 +18,7 @@ from sseproxy.formats.reading import (
     choose_tools,
     inline,
     linked,
+    loaded,
     new_request,
     text_only,
     typed,
@@ -132,8 +133,8 @@ class _Body(_Camel):
     generation_config: _Generation | None = None
 
 
-def parse(data: Json) -> Request:
-    data = camel_case(counted(data))
+def parse(fields: Json) -> Request:
+    data = camel_case(counted(loaded(fields)))
     body = typed(data, _Body)
     config = body.generation_config or _Generation()
     request = new_request(data.get("generationConfig") or {}, config)

@@ -33,6 +33,7 @@ from sseproxy.formats.reading import (
     image,
     inline,
     is_filled,
+    loaded,
     new_request,
     text_only,
     typed,
@@ -172,7 +173,8 @@ class _Body(Struct):
     web_search_options: _Search | None = None
 
 
-def parse(data: Json) -> Request:
+def parse(fields: Json) -> Request:
+    data = loaded(fields)
     body = typed(data, _Body)
     request = new_request(data, body, _REFUSED)
     if (body.n or 1) > 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.json import Decoder
 
 from sseproxy.core.jsontext import Json, as_text
 from sseproxy.core.model import Call, Hosted, Message, Part, Request, Result, Text, Tool, WebSearch, qualified
@@ -17,6 +18,7 @@ from sseproxy.formats.reading import (
     choose_tools,
     image,
     linked,
+    loaded,
     new_request,
     typed,
     untranslatable,
@@ -26,7 +28,7 @@ _REFUSED = ("previous_response_id", "conversation", "prompt", "background")
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search", "mcp_")
 
 
-class _Part(Struct):
+class _Part(Struct, gc=False):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -62,7 +64,7 @@ class _ToolUpdate(Struct):
     remove: list[_Tool] | None = None
 
 
-class _Item(Struct):
+class _Item(Struct, gc=False):
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[_Part] | None = None
@@ -109,7 +111,11 @@ class _Body(_Tools):
     text: _Text | None = None
 
 
-def parse(data: Json) -> Request:
+_read_input = Decoder(str | list[_Item]).decode
+
+
+def parse(fields: Json) -> Request:
+    data = loaded(fields, input=_read_input)
     body = typed(data, _Body)
     request = new_request(data, body, _REFUSED)
     request.system = [body.instructions or ""]
