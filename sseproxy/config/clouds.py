@@ -23,20 +23,20 @@ def placed(where: str, defaults: Mapping[str, Any], table: Mapping[str, Any]) ->
     usual_address = "" if "base_url" in table else defaults.get("base_url", "")
     if settings.get("aws_auth") or "{region}" in usual_address:
         region = settings.get("region") or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        settings["region"] = _checked(f"{where}.region", region, "us-east-1")
+        settings["region"] = _checked(f"{where}.region", region, 'set region = "us-east-1", or $AWS_REGION')
     if "{region}" in usual_address:
         settings["base_url"] = usual_address.format(region=settings["region"])
     elif usual_address == _VERTEX and settings.get("project"):
-        location = _checked(f"{where}.location", settings.get("location", "global"), "us-east5")
+        location = _checked(f"{where}.location", settings.get("location", "global"), 'set location = "us-east5"')
         settings["base_url"] = _VERTEX_BY_LOCATION.get(location, f"https://{location}-aiplatform.googleapis.com")
     return settings
 
 
-def _checked(where: str, place: Any, example: str) -> str:
+def _checked(where: str, place: Any, advice: str) -> str:
     """It becomes part of a host's name."""
     if not (isinstance(place, str) and _PLACE.fullmatch(place)):
         problem = f"{place!r} is not a region's name" if place else "missing"
-        raise ConfigError(f'{where}: {problem}; write it as in {where.rpartition(".")[2]} = "{example}"')
+        raise ConfigError(f"{where}: {problem}; for example, {advice}")
     return place
 
 

@@ -17,6 +17,7 @@ class AwsSignature(Credentials):
         self._region, self._service, self._profile = provider.region, provider.aws_service, provider.aws_profile
         self._login: Any = None  # botocore renews it when it is temporary
         self._recent: deque[str] = deque(maxlen=8)
+        self._searches = 0
         self._lock = threading.Lock()
 
     def sign(self, url: str, headers: Headers, body: Body, method: str = "POST") -> Headers:
@@ -48,11 +49,15 @@ class AwsSignature(Credentials):
         from botocore.exceptions import NoCredentialsError
         from botocore.session import Session
 
+        searches = self._searches
         with self._lock:
-            if not self._login:
-                session = Session(profile=self._profile)
-                session.set_config_variable("region", self._region)  # for the call that assumes a role
-                self._login = session.get_credentials()
+            if not self._login and searches == self._searches:  # those who waited share a search that failed
+                try:
+                    session = Session(profile=self._profile)
+                    session.set_config_variable("region", self._region)  # for the call that assumes a role
+                    self._login = session.get_credentials()
+                finally:
+                    self._searches += 1
         if not self._login:
             raise NoCredentialsError
         return self._login
