@@ -85,7 +85,7 @@ def prepare(
     credentials = backends.keyring.credentials(target.name, target.key_name, endpoint)
     outbound = partial(Outbound, target=target, credentials=credentials)
     if batches := operation.batches(asked, client, endpoint):
-        plan = reply_plan(asked, client, upstream, config.server, asked_stream=False)
+        plan = reply_plan(asked, client, upstream, config.server, asked_stream=False, issuer=target.name)
         plan = replace(plan, max_event_bytes=plan.max_folded_bytes)  # the one body is the gateway's own
         body = b"\n".join(batches.bodies)
         return outbound(url=batches.url, headers=sent, body=body, plan=plan, dropped=batches.dropped, batches=batches)
