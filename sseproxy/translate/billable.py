@@ -10,12 +10,12 @@ from sseproxy.translate.estimate import BYTES_PER_TOKEN, PER_ATTACHMENT
 EVENT_FRAMING = 200  # bytes of a streamed event that are not its text
 USUAL_OUTPUT = 4096  # tokens, for a request that sets no limit
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
-_SAMPLE = 4096
+_SAMPLE = 16384
 _BASE64 = re.compile(rb"[\w+/-]{256}")
 
 
 def prompt_tokens(body: bytes | memoryview) -> int:
-    """Base64 would count for far too much, so it is found by looking at every few thousandth byte."""
+    """Base64 would count for far too much, so it is found by looking at samples."""
     is_media = [bool(_BASE64.match(body, place)) for place in range(0, len(body), _SAMPLE)]
     attachments = sum(here and not before for before, here in zip([False, *is_media], is_media, strict=False))
     return max(len(body) - _SAMPLE * sum(is_media), 0) // BYTES_PER_TOKEN + PER_ATTACHMENT * attachments

@@ -87,15 +87,17 @@ class ResponseReader:
         send, self._send = self._send, None  # it holds the request's body
         assert send
         response = send(self._lease)
-        self.headers = {name.lower(): value for name, value in response.headers.items()}
+        self.headers = dict(response.headers.lower_items())
         self.status = response.status_code
         return response
 
     def _reads(self, response: requests.Response) -> Iterator[bytes]:
         """A break ends this like a close, so that `iter_lines` still gives up its last line."""
         raw, ahead = response.raw, 0
-        is_unread = isinstance(raw, BaseHTTPResponse) and not raw.closed and not raw.tell()
-        reads = iter(partial(raw.read1, READ_SIZE, True), b"") if is_unread else response.iter_content(READ_SIZE)
+        if isinstance(raw, BaseHTTPResponse) and not (raw.closed or raw.tell()):
+            reads = iter(partial(raw.read1, READ_SIZE, "content-encoding" in self.headers), b"")
+        else:
+            reads = response.iter_content(READ_SIZE)
         try:
             for data in reads:
                 self.heard_at = monotonic()
