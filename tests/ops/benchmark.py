@@ -27,7 +27,7 @@ from tests.support.environment import made_up_key
 from tests.support.provider import Provider
 from tests.support.serve import Served
 
-KEYS, TARGETS, BATCH = 1000, 80, 5000
+KEYS, TARGETS, TURN, BATCH = 1000, 80, 50, 5000
 LIMITS = {"requests_per_minute": 10**6, "tokens_per_day": 10**12, "usd_per_day": 1e6, "usd_per_month": 1e6}
 PAGES = ["/", "/requests?id=ticket-7", "/requests?key=key0&provider=p1"]
 QUESTION = json.dumps({"model": "any", "messages": [{"role": "user", "content": "Hello"}]})
@@ -81,14 +81,16 @@ def keys(location, options):
     costs = {name: [] for name in setups}
     with ExitStack() as stack:
         gateways = {name: stack.enter_context(gateway(location(), *setup)) for name, setup in setups.items()}
+        trees = {name: Tree(served.process.pid) for name, (served, _) in gateways.items()}
         for _ in range(options.rounds + 1):
-            for name, (served, call) in gateways.items():
-                tree = Tree(served.process.pid)
-                before = tree.cpu()
-                for number in range(KEYS):
-                    call(number)
-                time.sleep(2.5)  # for the last rows and their index
-                costs[name].append((tree.cpu() - before) / KEYS)
+            before = {name: tree.cpu() for name, tree in trees.items()}
+            for first in range(0, KEYS, TURN):
+                for _, call in gateways.values():
+                    for number in range(first, first + TURN):
+                        call(number)
+            time.sleep(2.5)  # for the last rows and their index
+            for name, tree in trees.items():
+                costs[name].append((tree.cpu() - before[name]) / KEYS)
     medians = {name: statistics.median(each[1:]) for name, each in costs.items()}
     print("CPU per request, for keys that have all four limits")
     for name, cost in medians.items():
