@@ -48,9 +48,10 @@ class Journal(Link):
         if time.monotonic() < self._retry_at:
             return
         try:
-            if self.problem or (self.counters.held and time.monotonic() > self._renew_at):
+            if self.problem:
                 self._write_batch()
-            for _ in range(math.ceil(len(self._backlog) / BATCH)):
+            holds_are_due = self.counters.has_unshared or (self.counters.held and time.monotonic() > self._renew_at)
+            for _ in range(math.ceil(len(self._backlog) / BATCH) or bool(holds_are_due)):
                 self._write_batch()
         except LedgerError:
             self._retry_at = time.monotonic() + RETRY_SECONDS

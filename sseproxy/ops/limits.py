@@ -11,7 +11,7 @@ from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.record import Attempt
 from sseproxy.ops.costs import Costs
-from sseproxy.ops.counters import NOTHING, Counters
+from sseproxy.ops.counters import Counters
 from sseproxy.ops.ledger.rows import Charge, Row, bounded, counts
 from sseproxy.ops.ledger.totals import DAY, Meter, Meters, meters_of, on_meters
 
@@ -34,7 +34,6 @@ class Use(NamedTuple):
 class _Budget(NamedTuple):
     name: str
     limit: float
-    meter: Meter
 
     def __str__(self) -> str:
         return f"{self.name} = {self.limit:.15g}"
@@ -49,13 +48,16 @@ class Limits:
         self._warned_of: set[str] = set()
 
     def admit(self, key: str, limits: ClientKey) -> None:
-        """The rate is tested last, so that a request which a spent budget refuses does not count."""
+        """A request that a spent budget refuses does not count toward the rate."""
         if budgets := _budgets(key, limits, time.time()):
             self._settle()
-            if _in_dollars(limits):
-                self._in_dollars.add(key)
-            self._refuse_if_spent(key, budgets, fresh=False)
-        if (rate := limits.requests_per_minute) and (wait := self._counters.admit(key, rate)):
+        if _in_dollars(limits):
+            self._in_dollars.add(key)
+        rate = limits.requests_per_minute
+        used_up, wait = self._counters.admit(key, rate, {meter: each.limit for meter, each in budgets.items()})
+        if used_up:
+            raise _out_of(key, budgets[used_up])
+        if wait:
             raise _refusal(key, f"requests_per_minute = {rate}", "rate_limit_exceeded", wait)
 
     def reserve(self, request_id: str, key: str, limits: ClientKey, expected: Attempt) -> None:
@@ -64,16 +66,17 @@ class Limits:
         usd = self._costs.of(expected, now, wait=True) if _in_dollars(limits) else None
         charge = Charge(sum(counts(bounded(expected.tokens))[:2]), usd or 0.0)
         budgets = _budgets(key, limits, now)
-        ceilings = {each.meter: each.limit for each in budgets}
+        ceilings = {meter: each.limit for meter, each in budgets.items()}
         amounts = {meter: amount for meter, amount in on_meters(key, now, charge) if meter in ceilings}
         for pause in (*PAUSES, 0):
             if self._counters.reserve(request_id, ceilings, amounts):
                 return
-            self._refuse_if_spent(key, budgets, fresh=True)
+            if used_up := self._counters.used_up(ceilings):
+                raise _out_of(key, budgets[used_up])
             time.sleep(pause)
             self._costs.look_up()  # a request that has ended keeps its reservation until it has a price
             self._settle()
-        named = " or ".join(map(str, budgets))
+        named = " or ".join(map(str, budgets.values()))
         message = f"Requests in progress have reserved what the key {key!r} has left of {named}. Try again as they end."
         raise CallerError(429, message, code="rate_limit_exceeded", retry_after=1)
 
@@ -81,7 +84,7 @@ class Limits:
         self._settle()
         now = time.time()
         meters = {key: meters_of(key, now) for key in keys}
-        spent = self._counters.spent([meter for each in meters.values() for meter in each], fresh=True)
+        spent = self._counters.spent([meter for each in meters.values() for meter in each])
         return {
             key: Use(round(spent[month], 9), round(spent[day], 9), round(spent[tokens]))
             for key, (month, day, tokens) in meters.items()
@@ -94,23 +97,21 @@ class Limits:
                 self._warned_of.add(attempt.target)
                 log.warning("%r has no price, so no budget in dollars counts it; add it to [prices]", attempt.target)
 
-    def _refuse_if_spent(self, key: str, budgets: list[_Budget], *, fresh: bool) -> None:
-        spent = self._counters.spent([each.meter for each in budgets], fresh=fresh)
-        for budget in budgets:
-            if spent[budget.meter] >= budget.limit - NOTHING:
-                now = time.time()
-                wait = _next_month(now) - now if budget.name == "usd_per_month" else DAY - now % DAY
-                raise _refusal(key, str(budget), "insufficient_quota", wait)
-
 
 def _in_dollars(limits: ClientKey) -> bool:
     return limits.usd_per_day is not None or limits.usd_per_month is not None
 
 
-def _budgets(key: str, limits: ClientKey, now: float) -> list[_Budget]:
+def _budgets(key: str, limits: ClientKey, now: float) -> dict[Meter, _Budget]:
     """The one with the longest wait comes first."""
     named = zip(Meters._fields, meters_of(key, now), strict=True)
-    return [_Budget(name, limit, meter) for name, meter in named if (limit := getattr(limits, name)) is not None]
+    return {meter: _Budget(name, limit) for name, meter in named if (limit := getattr(limits, name)) is not None}
+
+
+def _out_of(key: str, budget: _Budget) -> ApiError:
+    now = time.time()
+    wait = _next_month(now) - now if budget.name == "usd_per_month" else DAY - now % DAY
+    return _refusal(key, str(budget), "insufficient_quota", wait)
 
 
 def _next_month(now: float) -> float:

@@ -64,6 +64,25 @@ def test_what_a_request_did_not_use_is_given_back_to_every_worker(operations, lo
     assert refusal(here, "third", tokens_per_day=240).code == "insufficient_quota"
 
 
+def test_far_from_the_limit_a_reservation_is_shared_by_the_next_write(operations, location, monkeypatch):
+    here = operations(location)
+    monkeypatch.setattr(here.recorder().journal._ledger, "reserve", None)
+    assert refusal(here, "first", tokens_per_day=10**6) is None
+    here.recorder().flush()
+    assert refusal(operations(location), "second", tokens_per_day=120).retry_after == 1
+
+
+def test_small_reservations_cannot_add_up_past_the_limit(operations, location):
+    ops = operations(location)
+    assert [refusal(ops, f"r{number}", tokens_per_day=120 * 150) for number in range(160)].count(None) == 150
+
+
+def test_a_request_that_a_budget_refuses_does_not_count_toward_the_rate(operations, location):
+    ops = operations(location)
+    assert refusal(ops, "first", usd_per_day=0, requests_per_minute=1).code == "insufficient_quota"
+    assert refusal(ops, "second", requests_per_minute=1) is None
+
+
 def test_a_request_waits_a_moment_for_one_that_is_ending(operations, monkeypatch):
     ops = operations(False)
     assert refusal(ops, "first", Tokens(output=1000), tokens_per_day=240) is None

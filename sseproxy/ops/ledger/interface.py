@@ -43,6 +43,11 @@ class Claim(NamedTuple):
     hold: float  # all that this process will then hold
 
 
+class Admission(NamedTuple):
+    wait: float  # seconds until the last minute has room; 0 if it has, or if a meter is used up
+    standing: list[tuple[float, float]]  # for each meter: what is spent, and what other processes hold
+
+
 class Ledger(Protocol):
     """For one thread at a time. Each method connects if it has to, and raises only `LedgerError`."""
 
@@ -52,10 +57,8 @@ class Ledger(Protocol):
     def reserve(self, claims: Sequence[Claim]) -> bool:
         """Set this writer's holds if every claim has room, and otherwise none."""
 
-    def admit(self, key: str, per_minute: int) -> float:
-        """Count a request and return 0, or return the seconds until the last minute has room for it."""
-
-    def spent(self, meter: Meter) -> float: ...
+    def admit(self, key: str, per_minute: int | None, rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
+        """Count a request, unless the last minute is full or what is spent on some meter has reached its room."""
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
         """What is spent on each meter, in one query."""

@@ -14,7 +14,7 @@ from msgspec.json import encode
 from redis.exceptions import NoScriptError
 
 from sseproxy.ops.ledger import redis_scripts as scripts
-from sseproxy.ops.ledger.interface import NEWEST, PRUNE_ROWS, VERSION, Claim, RedisAddress, check_version
+from sseproxy.ops.ledger.interface import NEWEST, PRUNE_ROWS, VERSION, Admission, Claim, RedisAddress, check_version
 from sseproxy.ops.ledger.redis_connection import RedisConnection
 from sseproxy.ops.ledger.rows import Entry, Row
 from sseproxy.ops.ledger.search import IndexUpdate, marks_of
@@ -24,6 +24,7 @@ _REQUESTS = "sseproxy:requests"
 _PER_MILLISECOND = 10**6  # a stream's id, MILLISECONDS-NUMBER, is one position
 
 _ROW = msgspec.json.Decoder(Row)
+_ADMISSION = msgspec.json.Decoder(Admission)
 _ARRAYS = msgspec.json.Decoder(list[tuple[Any, ...]])  # the garbage collector would go through lists again and again
 
 
@@ -46,11 +47,9 @@ class RedisLedger:
         given = encode([(period, _field(key), hold, room) for (period, key), room, hold in claims])
         return bool(self._run(scripts.RESERVE, self._writer, given))
 
-    def admit(self, key: str, per_minute: int) -> float:
-        return float(self._run(scripts.ADMIT, key, min(per_minute, 2**62) - 1))
-
-    def spent(self, meter: Meter) -> float:
-        return self.balances([meter])[meter]
+    def admit(self, key: str, per_minute: int | None, rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
+        given = encode([(period, _field(key), room) for (period, key), room in rooms])
+        return _ADMISSION.decode(self._run(scripts.ADMIT, self._writer, given, key, min(per_minute or 0, 2**62) - 1))
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
         found = _ARRAYS.decode(self._run(scripts.BALANCES, encode([(period, _field(key)) for period, key in meters])))

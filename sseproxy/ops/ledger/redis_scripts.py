@@ -50,36 +50,54 @@ if not ok then return redis.error_reply(type(problem) == 'table' and problem.err
 for _, each in ipairs(cjson.decode(ARGV[5])) do hold(unpack(each)) end
 """
 
-RESERVE = f"""{_HOLD}
-local claims = cjson.decode(ARGV[2])
-for _, claim in ipairs(claims) do
-    local period, field, _, room = unpack(claim)
-    local taken = cjson.decode(redis.call('HGET', 'sseproxy:meters:' .. period, field) or '[0]')[1]
+_STANDING = f"""{_HOLD}
+local function standing(period, field)
+    local spent, held = cjson.decode(redis.call('HGET', 'sseproxy:meters:' .. period, field) or '[0]')[1], 0
     local holds = redis.call('HGETALL', holds_on(period, field))
     for i = 1, #holds, 2 do
         local amount, lapses = unpack(cjson.decode(holds[i + 1]))
         if lapses <= now then
             redis.call('HDEL', holds_on(period, field), holds[i])
         elseif holds[i] ~= writer then
-            taken = taken + amount
+            held = held + amount
         end
     end
-    if taken >= room then return 0 end
+    return spent, held
+end
+"""
+
+RESERVE = f"""{_STANDING}
+local claims = cjson.decode(ARGV[2])
+for _, claim in ipairs(claims) do
+    local period, field, _, room = unpack(claim)
+    local spent, held = standing(period, field)
+    if spent + held >= room then return 0 end
 end
 for _, claim in ipairs(claims) do hold(unpack(claim)) end
 return 1
 """
 
 # The list holds the times of a key's latest admissions, newest first, by the server's clock.
-ADMIT = f"""
-local admissions, last, clock = 'sseproxy:admissions:' .. ARGV[1], ARGV[2], redis.call('TIME')
-local now = clock[1] + clock[2] / 1e6
-local age = now - (redis.call('LINDEX', admissions, last) or 0)
-if math.abs(age) < {MINUTE} then return tostring({MINUTE} - age) end
-redis.call('LPUSH', admissions, now)
-while now - redis.call('LINDEX', admissions, -1) > {MINUTE} do redis.call('RPOP', admissions) end
-redis.call('EXPIRE', admissions, {MINUTE:.0f})
-return '0'
+ADMIT = f"""{_STANDING}
+local function admit(admissions, last)
+    local clock = redis.call('TIME')
+    local at = clock[1] + clock[2] / 1e6
+    local age = at - (redis.call('LINDEX', admissions, last) or 0)
+    if math.abs(age) < {MINUTE} then return {MINUTE} - age end
+    redis.call('LPUSH', admissions, at)
+    while at - redis.call('LINDEX', admissions, -1) > {MINUTE} do redis.call('RPOP', admissions) end
+    redis.call('EXPIRE', admissions, {MINUTE:.0f})
+    return 0
+end
+local found, counts = {{}}, ARGV[4] ~= '-1'
+for i, meter in ipairs(cjson.decode(ARGV[2])) do
+    local period, field, room = unpack(meter)
+    local spent, held = standing(period, field)
+    found[i] = string.format('[%.17g,%.17g]', spent, held)
+    counts = counts and spent < room
+end
+local wait = counts and admit('sseproxy:admissions:' .. ARGV[3], ARGV[4]) or 0
+return '[' .. wait .. ',[' .. table.concat(found, ',') .. ']]'
 """
 
 AMEND = """

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.json import encode
 
-from sseproxy.ops.ledger.interface import HOLD_SECONDS, MAX_PROBES, MINUTE, NEWEST, PRUNE_ROWS, Claim
+from sseproxy.ops.ledger.interface import HOLD_SECONDS, MAX_PROBES, MINUTE, NEWEST, PRUNE_ROWS, Admission, Claim
 from sseproxy.ops.ledger.rows import Entry, Row
 from sseproxy.ops.ledger.search import IndexUpdate, marks_of
 from sseproxy.ops.ledger.sqlite_file import LedgerFile
@@ -44,6 +44,7 @@ _HELD_BY_OTHERS = """(SELECT total(amount) FROM holds
     WHERE period = c0 AND key = c1 AND writer != :writer AND until > :now)"""
 _HOLD = f"REPLACE INTO holds SELECT c0, c1, :writer, c2, :now + {HOLD_SECONDS} FROM ({_given(3)})"
 _RESERVE = f"{_HOLD} WHERE NOT EXISTS (SELECT 1 FROM ({_given(4)}) WHERE {_SPENT} + {_HELD_BY_OTHERS} >= c3)"
+_STANDING = f"SELECT {_SPENT}, {_HELD_BY_OTHERS} FROM ({_given(2)})"
 _BALANCES = f"SELECT {_SPENT} FROM ({_given(2)})"
 
 # A key's admissions are numbered. There is room if the one `limit` places back is over a minute old.
@@ -86,16 +87,15 @@ class SqliteLedger:
         with self._file.opened() as db:
             return db.execute(_RESERVE, {"given": given, "writer": self._writer, "now": time.time()}).rowcount > 0
 
-    def admit(self, key: str, per_minute: int) -> float:
-        now = time.time()
-        values = {"key": key, "limit": min(per_minute, 2**62), "now": now}
+    def admit(self, key: str, per_minute: int | None, rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
+        now, meters = time.time(), encode([meter for meter, _ in rooms])
+        values = {"key": key, "limit": min(per_minute or 0, 2**62), "now": now, "given": meters, "writer": self._writer}
         with self._file.opened() as db:
-            if db.execute(_ADMIT, values).rowcount:
-                return 0
-            return max((at + MINUTE - now for (at,) in db.execute(_BLOCKING, values)), default=1.0)
-
-    def spent(self, meter: Meter) -> float:
-        return self.balances([meter])[meter]
+            standing = db.execute(_STANDING, values).fetchall() if rooms else []
+            used_up = any(spent >= room for (spent, _), (_, room) in zip(standing, rooms, strict=True))
+            if used_up or not per_minute or db.execute(_ADMIT, values).rowcount:
+                return Admission(0, standing)
+            return Admission(max((at + MINUTE - now for (at,) in db.execute(_BLOCKING, values)), default=1), standing)
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
         with self._file.opened() as db:
