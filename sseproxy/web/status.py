@@ -46,11 +46,11 @@ def respond(request: Request, path: str, config: Config, access: Access, account
         key_store_error=access.keys.error,
         reload_failure=access.reload_failure,
     )
-    site.recorder.flush()  # so that a request which has just ended is there
+    site.catch_up()
     if not path:
         page, status = overview.overview(site, request.args), 200
     elif path == "/keys":
-        page, status = keys.keys_page(site), 200
+        page, status = keys.keys_page(site, request.args)
     elif sought := path.removeprefix("/requests").removeprefix("/") or request.args.get("id", "").strip():
         page, status = requests.request_page(site, sought)
     else:

@@ -10,9 +10,10 @@ from sseproxy.ops.status.rendering import Site
 
 def site_of(ops, origin="http://127.0.0.1", **more):
     config, recorder = ops._config, ops.recorder()
-    recorder.flush()
     keys = [Key(name, settings) for name, settings in config.keys.items()]
-    return Site(config=config, recorder=recorder, origin=origin, **{"keys": keys, "keys_needed": bool(keys)} | more)
+    site = Site(config=config, recorder=recorder, origin=origin, **{"keys": keys, "keys_needed": bool(keys)} | more)
+    site.catch_up()
+    return site
 
 
 def status_page(ops, **more):

@@ -112,9 +112,9 @@ def site(provider, tmp_path, monkeypatch):
         "providers": {"main": provider.table("openai"), "spare": provider.table("openai")},
         "models": {"m": ["main/first", "spare/second"]},
     }
-    with closing(Gateway(Config.from_dict(tables))) as gateway:
-        with serving(DispatcherMiddleware(Response(status=404), {"/llm": gateway})) as port:
-            yield Site(gateway, f"http://127.0.0.1:{port}/llm")
+    gateway = Gateway(Config.from_dict(tables))
+    with closing(gateway), serving(DispatcherMiddleware(Response(status=404), {"/llm": gateway})) as port:
+        yield Site(gateway, f"http://127.0.0.1:{port}/llm")
 
 
 @pytest.mark.parametrize("width", [PHONE, DESKTOP])

@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import shlex
+import signal
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from sseproxy.core.record import Attempt
 from sseproxy.ops import log, stderr
 from tests.ops.samples import HOSTILE, record
+from tests.support.client import ask
 from tests.support.environment import wait_for
 from tests.support.serve import run_python
 
@@ -92,6 +94,18 @@ def test_in_json_all_that_the_process_writes_is_json_and_none_is_lost_or_doubled
         assert sum(text in each["message"] for each in lines) == 1
     assert ("error", "two\nlines") in [(each.get("level"), each["message"]) for each in lines]
     assert lines[-1]["message"] == "the last hook"
+
+
+def test_each_request_of_serve_leaves_a_json_line_and_so_does_a_reload(provider, serve):
+    tables = {"server": {"log_format": "text"}, "providers": {"p": provider.table("openai")}}
+    gateway = serve(tables)
+    gateway.configure(tables | {"server": {"log_format": "json"}, "prices": {"*": {"input": 1, "output": 1}}})
+    gateway.signal(signal.SIGHUP)
+    assert json.loads(gateway.wait_for_log("reloaded"))["level"] == "warning"
+    wait_for(lambda: ask(gateway.url, "openai", user="u-17").body and '"user":"u-17"' in gateway.log)
+    assert gateway.stop() == 0
+    last = json.loads(gateway.log.splitlines()[-1])
+    assert (last["message"], last["ending"], last["target"]) == ("request", "clean", "p/m") and last["usd"] > 0
 
 
 def test_a_process_whose_log_is_full_still_exits(tmp_path):

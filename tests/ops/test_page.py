@@ -15,6 +15,7 @@ import pytest
 from sseproxy.config.keys import Key
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.record import Attempt
+from sseproxy.ops.status.keys import keys_page
 from sseproxy.ops.status.overview import overview
 from sseproxy.ops.status.requests import PAGE, request_page, requests_page
 from tests.ops.pages import site_of, status_page, text_of
@@ -96,6 +97,17 @@ def test_a_key_that_is_refused_says_why_and_comes_first(operations):
     assert re.search("spent blocked 120 of 100 tokens.* hasty rate limited.* nothing blocked.* rich active", text)
     for line in "old expired expired 2020-01-02", "gone revoked revoked 2020-01-02", "former removed":
         assert line in text
+
+
+def test_many_keys_come_in_pages_and_are_found_by_name(operations):
+    site = site_of(operations(False), keys=[Key(f"k{number:03}", ClientKey(key_env="K")) for number in range(150)])
+
+    def names(**query):
+        return re.findall(r"k\d+", text_of(keys_page(site, query)[0], "keys"))
+
+    assert 'href="/keys?first=100"' in keys_page(site, {})[0]
+    assert names() + names(first="100") == [key.name for key in site.keys]
+    assert names(name="K149") == ["k149"] and names(first="9" * 19) == []
 
 
 def test_filters_combine_and_pages_leave_nothing_out(operations, location):

@@ -1,6 +1,7 @@
 """Where each client key stands: whether it works, and what it has used."""
 
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from sseproxy.config.keys import Key
@@ -9,8 +10,9 @@ from sseproxy.ops.ledger.interface import MINUTE, LedgerError
 from sseproxy.ops.ledger.search import Filter, search
 from sseproxy.ops.ledger.totals import Totals, day_of, month_of
 from sseproxy.ops.limits import Use
-from sseproxy.ops.status.rendering import Site, render
+from sseproxy.ops.status.rendering import Site, number_in, render
 
+PAGE = 100
 REFUSALS = 50  # the latest failed requests, in which a key that is at its rate would be
 
 
@@ -34,11 +36,14 @@ class Standing(NamedTuple):
     month: Totals
 
 
-def keys_page(site: Site) -> str:
+def keys_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
+    name = query.get("name", "").strip()
     try:
-        return render("keys.html", site, None, keys=standings(site, time.time()))
+        keys = [each for each in standings(site, time.time()) if name.casefold() in each.name.casefold()]
     except LedgerError as error:
-        return render("keys.html", site, str(error))
+        return render("keys.html", site, str(error), name=name), 503
+    first = number_in(query, "first") or 0
+    return render("keys.html", site, None, keys=keys, name=name, first=first, end=first + PAGE), 200
 
 
 def standings(site: Site, now: float) -> list[Standing]:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import shlex
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
@@ -52,6 +53,11 @@ class Site:
     key_store_error: str | None = None
     reload_failure: tuple[float, str] | None = None
 
+    def catch_up(self) -> None:
+        """So that a request which has just ended is in the ledger, and a ledger with none exists."""
+        self.recorder.flush()
+        self.recorder.journal.ask(lambda ledger: ledger.indexed_to())
+
 
 def render(template: str, site: Site, problem: str | None, **figures: Any) -> str:
     """`problem` is why the ledger could not be read for this page."""
@@ -62,6 +68,11 @@ def render(template: str, site: Site, problem: str | None, **figures: Any) -> st
 def refusal(prefix: str, status: int, message: str, keys_needed: bool) -> str:
     """For a visitor who may see nothing of the site."""
     return _render("refused.html", prefix, status=status, message=message, keys_needed=keys_needed)
+
+
+def number_in(query: Mapping[str, str], name: str) -> int | None:
+    text = query.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 20 else None
 
 
 def _render(template: str, prefix: str, **figures: Any) -> str:

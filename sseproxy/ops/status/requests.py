@@ -5,19 +5,18 @@ from collections.abc import Mapping
 
 from sseproxy.ops.ledger.interface import Ledger, LedgerError
 from sseproxy.ops.ledger.search import Filter, Page, find, search
-from sseproxy.ops.status.rendering import Site, render
+from sseproxy.ops.status.rendering import Site, number_in, render
 
+# A filter's name in the query. Google's clients send their secret as `key`.
+PARAMETERS = {field: field for field in Filter._fields} | {"key": "key_name"}
 PAGE = 50
 SEARCH_SECONDS = 0.1  # after which a page that is still short is shown, with a link that searches on
 
 
 def requests_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
-    # Not `key`, under which Google's clients send their secret.
-    names = dict(zip(Filter._fields, Filter._fields, strict=True)) | {"key": "key_name"}
-    filters = {name: query.get(name, "").strip() for name in names.values()}
-    wanted = Filter(**{field: filters[name] or None for field, name in names.items()})
-    cursor = query.get("before", "")
-    before = int(cursor) if cursor.isdecimal() and len(cursor) < 20 else None
+    filters = {name: query.get(name, "").strip() for name in PARAMETERS.values()}
+    wanted = Filter(**{field: filters[name] or None for field, name in PARAMETERS.items()})
+    before = number_in(query, "before")
     try:
         with site.recorder.journal.reader() as ledger:
             page = _filled(ledger, wanted, before)
