@@ -5,6 +5,7 @@ import hmac
 import re
 from urllib.parse import quote
 
+import openai
 import pytest
 
 from tests.providers.clouds import CLAUDE, NOVA, whole
@@ -68,3 +69,10 @@ def test_a_profile_that_is_missing_at_first_is_found_later(gateway, cloud, tmp_p
 def test_without_credentials_nothing_is_sent(gateway, cloud):
     response = ask(gateway().url, "openai", NOVA)
     assert (response.status, cloud.calls) == (502, []) and "NoCredentialsError" in response.read().error
+
+
+def test_an_upload_is_signed_too(gateway, cloud, in_environment):
+    cloud.replies = [whole({"text": "Hi"})]
+    with openai.OpenAI(base_url=gateway(preset="bedrock-mantle").url + "/v1", api_key="none") as client:
+        assert client.audio.transcriptions.create(model="m", file=("a.wav", bytes(300_000))).text == "Hi"
+    assert len(cloud.calls[0].body) > 300_000 and verified(cloud.calls[0])

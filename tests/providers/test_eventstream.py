@@ -2,9 +2,7 @@
 
 import random
 
-import pytest
-
-from tests.fuzz.bedrock import TARGETS, frames_of
+from tests.fuzz.bedrock import frames_of
 from tests.providers.clouds import chunk, converse_stream, delta, prelude
 from tests.support import answers
 
@@ -44,13 +42,3 @@ def test_a_length_is_refused_before_its_message_has_come():
 def test_a_models_event_cannot_forge_another():
     [frame], _ = frames_of([chunk(b'{\r\n"type": "ping"\n\n}') + chunk(b'{"type": "a\\n\\nevent: message_stop"}')])
     assert frame.raw == b'event: ping\ndata: {"type": "ping"}\n\n'
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_random_messages_break_no_rule(target):
-    for seed in range(1000):
-        try:
-            TARGETS[target](random.Random(seed).randbytes(200))
-        except Exception as error:
-            error.add_note(f"seed {seed}")
-            raise

@@ -15,7 +15,7 @@ class ConverseWire(ProviderWire):
     call_id = re.compile(r"[\w.:-]{1,64}", re.ASCII)
     object_arguments = True
 
-    def drop_reasoning(self, body: Json, is_foreign: Callable[[Any], bool]) -> bool:  # type: ignore[override, unused-ignore]
+    def drop_reasoning(self, body: Json, is_foreign: Callable[[Any], bool]) -> bool:
         found = False
         for message in body.get("messages", ()):
             blocks = message["content"]

@@ -6,12 +6,11 @@ from urllib.parse import quote
 
 from sseproxy.core.jsontext import Json, dumps, without
 from sseproxy.formats.anthropic.wire import MIN_BUDGET
-from sseproxy.formats.interfaces import ClientRequest, count, plain, value_of
+from sseproxy.formats.interfaces import ClientRequest, count, plain
 from sseproxy.providers.endpoints.claude import HostedClaude
-from sseproxy.providers.endpoints.endpoint import Endpoint
+from sseproxy.providers.endpoints.endpoint import Endpoint, list_of
 
 _PROFILE_PREFIX = re.compile(r"^(us|us-gov|eu|apac|jp|au|ca|global)\.")
-_COUNTED = ("messages", "system", "toolConfig", "additionalModelRequestFields")
 
 
 class BedrockEndpoint(Endpoint):
@@ -28,9 +27,10 @@ class ConverseEndpoint(BedrockEndpoint):
     stream_path = "converse-stream"
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
-        if asked.operation == "count":
-            return {"input": {"converse": {name: body[name] for name in _COUNTED if name in body}}}
         return body
+
+    def encode(self, body: Json, asked: ClientRequest) -> bytes:
+        return dumps({"input": {"converse": body}} if asked.operation == "count" else body)
 
 
 class InvokeEndpoint(HostedClaude, BedrockEndpoint):
@@ -40,18 +40,21 @@ class InvokeEndpoint(HostedClaude, BedrockEndpoint):
 
     def arrange(self, headers: dict[str, str], body: Json) -> tuple[dict[str, str], Json]:
         headers, body = super().arrange(headers, body)
-        in_body = value_of(body, "anthropic_beta", list, "a list") or []
+        in_body = list_of(body, "anthropic_beta", str, "strings") if "anthropic_beta" in body else []
         in_header = dict.fromkeys(beta.strip() for beta in headers.pop("anthropic-beta", "").split(","))
         if betas := [beta for beta in in_header if beta and beta not in in_body]:
             body["anthropic_beta"] = in_body + betas
         return headers, body
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
-        body = without(body, "model", "stream")
+        return without(body, "model", "stream")
+
+    def encode(self, body: Json, asked: ClientRequest) -> bytes:
         if asked.operation != "count":
-            return body
+            return dumps(body)
         limit = max(count(plain(body.get("thinking")), "budget_tokens") + 1, MIN_BUDGET)  # the counter demands one
-        return {"input": {"invokeModel": {"body": base64.b64encode(dumps({"max_tokens": limit} | body)).decode()}}}
+        wrapped = base64.b64encode(dumps({"max_tokens": limit} | body)).decode()
+        return dumps({"input": {"invokeModel": {"body": wrapped}}})
 
 
 def without_region(model: str) -> str:

@@ -1,11 +1,12 @@
 """The usual endpoint: a fixed path for each operation, with the model and the stream decision in the body."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from sseproxy.config.schema import Provider
+from sseproxy.core.errors import bad_request
 from sseproxy.core.jsontext import Json, dumps, without
-from sseproxy.formats.interfaces import ClientRequest, Format, plain
+from sseproxy.formats.interfaces import ClientRequest, Format, plain, value_of
 from sseproxy.framing.deframer import AnyDeframer
 from sseproxy.framing.frame import Deframer
 
@@ -49,7 +50,7 @@ class ChatEndpoint(Endpoint):
     paths = {"generate": "/chat/completions", "embed": "/embeddings"}
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
-        options = plain(body.get("stream_options")) or {}
+        options = value_of(body, "stream_options", dict, "an object") or {}
         if not stream:
             body = without(body, "stream_options")
         elif options.get("include_usage") is not True:
@@ -73,3 +74,11 @@ class AnthropicEndpoint(Endpoint):
     key_header = "x-api-key"
     default_headers = {"anthropic-version": "2023-06-01"}
     paths = {"generate": "/v1/messages", "count": "/v1/messages/count_tokens"}
+
+
+def list_of(body: Json, name: str, kind: type, described: str) -> list[Any]:
+    """A client's list that an endpoint has to edit."""
+    items = plain(body[name])
+    if not (isinstance(items, list) and all(isinstance(each, kind) for each in items)):
+        raise bad_request(name, f"must be a list of {described}.")
+    return items

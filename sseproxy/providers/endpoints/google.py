@@ -5,8 +5,8 @@ from urllib.parse import quote
 from sseproxy.config.schema import Provider
 from sseproxy.core.jsontext import Json, present, without
 from sseproxy.formats.gemini.wire import counted
-from sseproxy.formats.interfaces import ClientRequest, plain
-from sseproxy.providers.endpoints.endpoint import Endpoint
+from sseproxy.formats.interfaces import ClientRequest
+from sseproxy.providers.endpoints.endpoint import Endpoint, list_of
 
 
 class GeminiEndpoint(Endpoint):
@@ -34,7 +34,7 @@ class GeminiEndpoint(Endpoint):
         if asked.operation == "count" and body.keys() - {"contents", "model"}:
             return {"generateContentRequest": counted(body) | named}  # the only place for tools and system text
         if asked.operation == "embed" and "requests" in body:
-            body = body | {"requests": [each | named for each in plain(body["requests"])]}
+            body = body | {"requests": [each | named for each in list_of(body, "requests", dict, "objects")]}
         return body | named if "model" in body else body
 
 
