@@ -30,7 +30,7 @@ def in_subset(schema: Json) -> Json:
         node["anyOf"] = node.pop("oneOf")
     node.pop("$schema", None)
     if others := {name: value for name, value in node.items() if not _fits_subset(name, value)}:
-        return _described(without(node, *others), as_text(others))
+        return _described({name: node[name] for name in node if name not in others}, as_text(others))
     return node
 
 

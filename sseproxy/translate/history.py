@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from sseproxy.core.errors import CallerError, bad_request
-from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, qualified
+from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, Tool, qualified
 from sseproxy.translate.hosted import settle_hosted
 from sseproxy.translate.packed import unpacked
 
@@ -27,8 +27,9 @@ def tidy(request: Request, issuer: str) -> None:
             turn.parts = _answered(calls, turn.parts)
         calls = [part for part in turn.parts if isinstance(part, Call)]
     request.messages = turns
-    request.tools = [tool for tool in request.tools if request.offered.get(qualified(tool.namespace, tool.name), True)]
-    request.hosted = [tool for tool in request.hosted if request.offered.get(tool.name, True)]
+    if request.offered:
+        request.tools = [tool for tool in request.tools if _is_offered(request, tool)]
+        request.hosted = [tool for tool in request.hosted if request.offered.get(tool.name, True)]
     request.stop = [sequence for sequence in request.stop if sequence]
     settle_hosted(request)
     _settle_tools(request)
@@ -100,6 +101,10 @@ def _result_parts(result: Result) -> list[Part]:
 
 def _note(media: Media) -> Text:
     return Text(text=f"[An attachment ({media.url or media.mime}) could not be passed on.]")
+
+
+def _is_offered(request: Request, tool: Tool) -> bool:
+    return all(request.offered.get(qualified(tool.namespace, name), True) for name in (tool.name, ""))
 
 
 def _settle_tools(request: Request) -> None:

@@ -1,7 +1,6 @@
 """Tool names and call ids that a provider accepts. Each alias is a pure function of its original."""
 
 import re
-from collections import Counter
 
 from msgspec.structs import replace
 
@@ -30,7 +29,7 @@ class Aliases:
             self._originals[alias] = Tool(name=tool.name, namespace=tool.namespace, custom=tool.custom)
             tool.name = alias
         request.allowed_tools = list(map(self._name, request.allowed_tools))
-        seen: Counter[str] = Counter()
+        seen: dict[str, int] = {}
         calls: list[Call] = []
         for message in request.messages:
             if message.is_plain():
@@ -42,10 +41,11 @@ class Aliases:
             if calls and not self._wire.unique_call_ids:
                 seen.clear()
             for call in calls:
-                seen[call.id] += 1
+                seen[call.id] = seen.get(call.id, 0) + 1
                 self.past_ids.add(call.id)
                 alias = self._name(qualified(call.namespace, call.name))
-                self._originals.setdefault(alias, Tool(name=call.name, namespace=call.namespace))
+                if alias not in self._originals:
+                    self._originals[alias] = Tool(name=call.name, namespace=call.namespace)
                 call.id, call.name = self._id(call.id, seen[call.id]), alias
 
     def restorer(self) -> Editor:

@@ -103,6 +103,13 @@ def test_a_configuration_update_holds_from_then_on():
     assert list(declared("openai", through("responses", "openai", fields).sent)) == ["a"]
 
 
+def test_a_configuration_update_removes_a_whole_namespace():
+    a = {"type": "function", "name": "a"}
+    fields = spell("responses", [User("Go.")]) | {"tools": [a, {"type": "namespace", "name": "n", "tools": [a]}]}
+    fields["input"].append({"type": "configuration_update", "tools": {"remove": [{"type": "namespace", "name": "n"}]}})
+    assert list(declared("openai", through("responses", "openai", fields).sent)) == ["a"]
+
+
 def test_a_presets_quirks_hold_in_passthrough():
     fields = spell("openai", [*TURN, Said("Cold."), User("Oh.")])
     fields["messages"][-2]["reasoning_content"] = "Hm."

@@ -306,5 +306,8 @@ def _tool_choice(request: Request, choice: str | _Choice | None) -> None:
     elif choice:
         allowed = choice.allowed_tools or _Allowed("required", [choice])
         choose_tools(request, allowed.mode, "tool_choice")
-        for tool in allowed.tools:
-            choose_tool(request, named.name if (named := tool.definition()) else str(tool.type))
+        names = [named.name if (named := tool.definition()) else str(tool.type) for tool in allowed.tools]
+        if len(names) == 1:
+            choose_tool(request, names[0])
+        else:
+            request.allowed_tools = names

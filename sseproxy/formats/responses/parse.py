@@ -145,7 +145,7 @@ def _update_tools(request: Request, update: _ToolUpdate) -> None:
     _declare(request, update.add)
     for each in update.remove or ():
         if each.type == "namespace" and not each.tools:
-            request.tools = [tool for tool in request.tools if tool.namespace != each.name]
+            request.offered[qualified(each.name, "")] = False
         names = [qualified(each.name, tool.name) for tool in each.tools or ()]
         request.offered |= dict.fromkeys(names or [qualified(each.namespace, each.name or each.type)], False)
 
@@ -165,7 +165,8 @@ def _declare(request: Request, tools: list[_Tool] | None, namespace: str | None 
             continue
         tool.namespace = namespace
         request.tools.append(tool)
-        request.offered.pop(qualified(namespace, tool.name), None)
+        for name in (tool.name, ""):
+            request.offered.pop(qualified(namespace, name), None)
 
 
 def _hosted(tool: _Tool, where: str) -> Hosted:
