@@ -22,13 +22,11 @@ class Spool(Generic[T]):
 
     def __init__(self, deliver: Callable[[list[T]], None], *, limit: int, pause: float) -> None:
         self._deliver, self._limit, self._pause = deliver, limit, pause
-        self._start_afresh()
+        self.start_afresh()
         _spools.add(self)
 
     def put(self, item: T) -> bool:
         """False if `limit` items are waiting already, and this one was dropped."""
-        if self._pid != os.getpid():  # the parent delivers what it had queued
-            self._start_afresh()
         if has_room := len(self._items) < self._limit:
             self._items.append(item)
         self._wake()
@@ -38,14 +36,13 @@ class Spool(Generic[T]):
 
     def drain(self, deadline: float) -> None:
         """Wait for all to be delivered, until `deadline` on the monotonic clock."""
-        while self._pid == os.getpid() and self._items and time.monotonic() < deadline:
+        while self._items and time.monotonic() < deadline:
             self._wake()
             time.sleep(0.005)
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
         self._items: deque[T] = deque()
         self._running = threading.Lock()
-        self._pid = os.getpid()
 
     def _wake(self) -> None:
         if self._items and self._running.acquire(blocking=False):
@@ -77,3 +74,13 @@ def _drain_all() -> None:
     _exit_deadline = time.monotonic() + EXIT_WAIT
     for spool in list(_spools):
         spool.drain(_exit_deadline)
+
+
+def _after_fork() -> None:
+    """The parent delivers what it had queued, and its thread is not in this process."""
+    for spool in _spools:
+        spool.start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
