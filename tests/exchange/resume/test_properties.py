@@ -1,5 +1,7 @@
 """Wherever an answer is cut, the client gets all of it, once."""
 
+from itertools import pairwise
+
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -18,7 +20,7 @@ def whole_answers(draw):
     """Its words are numbered, since text that repeats itself at the seam is beyond the promise."""
     text = "Q" + "".join(f"w{number}x{draw(gaps)}" for number in range(draw(st.integers(0, 30))))
     places = sorted({0, len(text), *draw(st.lists(st.integers(0, len(text)), max_size=12))})
-    pieces = tuple(text[start:end] for start, end in zip(places, places[1:], strict=False))
+    pieces = tuple(text[start:end] for start, end in pairwise(places))
     calls = answers.CALLS.calls[: draw(st.sampled_from([0, 0, 1, 2]))]
     reasoning = draw(st.sampled_from(["", "", "Let me think."]))
     return answers.Answer(pieces, reasoning, calls, "calls" if calls else "end")
