@@ -7,7 +7,7 @@ from time import monotonic
 from msgspec import Struct
 
 from sseproxy.config.schema import Server
-from sseproxy.core.errors import ApiError, GatewayError, ProviderError, bad_answer
+from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderError, bad_answer
 from sseproxy.core.record import Tokens
 from sseproxy.exchange.caller import Caller, ClientLeft
 from sseproxy.exchange.headers import request_id, retry_after
@@ -132,16 +132,24 @@ class Pump:
                 observer.answered(gate.stream.ending, self.source.target)
 
     def _estimate(self) -> Tokens | None:
-        """For a call that the provider has taken on, if its report is missing or may be short."""
-        gate, status = self.gate, self.reader.status
-        if status is None:
-            may_bill = self.reader.was_sent and not (gate.error and gate.error.status == 502)
-        else:
-            may_bill = status < 300 and bool(gate.outputs or gate.tokens or not gate.error or gate.error.status == 504)
+        """For a call whose report is missing, or may be short."""
+        gate = self.gate
         is_reported = gate.tokens and gate.state in (FINISHING, DONE) and not gate.stopped_early
-        if not (may_bill and self.source.estimate) or is_reported:
+        if is_reported or not (self.source.estimate and self._may_be_billed()):
             return None
         return self.source.estimate(gate.tokens, gate.outputs, gate.output_bytes)
+
+    def _may_be_billed(self) -> bool:
+        """Unless the provider refused the call, or hung up without a word, it may have done the work."""
+        gate, reader = self.gate, self.reader
+        if gate.outputs or gate.tokens:
+            return True
+        if not (reader.status or reader.was_sent) or (reader.status or 0) >= 300:
+            return False
+        if not isinstance(gate.error, ProviderError | CallerError):
+            return True
+        said_why = bool(gate.error.body)
+        return not said_why and (bool(reader.heard_at) or gate.error.status == 504)
 
     def _feed(self, pieces: list[Piece]) -> None:
         for piece in pieces:
