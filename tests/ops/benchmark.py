@@ -29,18 +29,20 @@ from tests.support.serve import Served
 
 KEYS, TARGETS, TURN, BATCH = 1000, 80, 50, 5000
 LIMITS = {"requests_per_minute": 10**6, "tokens_per_day": 10**12, "usd_per_day": 1e6, "usd_per_month": 1e6}
-PAGES = ["/", "/requests?id=ticket-7", "/requests?key=key0&provider=p1"]
+PAGES = ["/", "/keys", "/requests?id=ticket-7", "/requests?key_name=key0&provider=p1"]
 QUESTION = json.dumps({"model": "any", "messages": [{"role": "user", "content": "Hello"}]})
 
 
-def year_of_rows(count):
-    """In batches: requests from 20 keys and 500 users to 10 models, each with a tag and all three ids."""
-    step, now = 365 * 86400 / count, time.time()
+def month_of_rows(count):
+    """In batches: requests from 1,000 keys and 500 users to 80 providers, each with a tag and all three ids."""
+    step, now = 30 * 86400 / count, time.time()
 
     def numbered(n):
-        attempt = Attempt(provider=f"p{n % 2}", model=f"model{n // 20 % 10}", ending="clean", request_id=f"vendor-{n}")
+        attempt = Attempt(
+            provider=f"p{(n // KEYS * 2 + n % 2) % TARGETS}", model="m", ending="clean", request_id=f"vendor-{n}"
+        )
         names = {"user": f"user{n % 500}", "tags": {"project": f"project{n % 5}"}, "caller_request_id": f"ticket-{n}"}
-        return row(key=f"key{n % 20}", started_at=now - (count - n) * step, attempts=[attempt], **names)
+        return row(key=f"key{n % KEYS}", started_at=now - (count - n) * step, attempts=[attempt], **names)
 
     for first in range(0, count, BATCH):
         yield [numbered(n) for n in range(first, first + BATCH)]
@@ -100,7 +102,7 @@ def keys(location, options):
 def rows(location, options):
     place = location()
     with closing(ledger_at(place)) as ledger:
-        for batch in year_of_rows(options.rows):
+        for batch in month_of_rows(options.rows):
             ledger.append(batch)
             after = ledger.indexed_to()
             ledger.index(index_update(after, ledger.entries(2 * BATCH, after, oldest_first=True)))
@@ -112,7 +114,7 @@ def rows(location, options):
         where = [] if words == "--version" else ["--ledger", str(place)]
         command = [sys.executable, "-m", "sseproxy", *words.split(), *where]
         report(f"sseproxy {words}", lambda command=command: subprocess.run(command, check=True, capture_output=True))
-    with gateway(place, 20) as (_, call):
+    with gateway(place, KEYS, TARGETS) as (_, call):
         for path in PAGES:
             report(f"GET {path}", lambda path=path: call(path=path))
 
@@ -121,7 +123,7 @@ def upgrade(location, options):
     """Requests go on, for a key with limits, while the rows of a ledger of format 1 are indexed."""
     place = location()
     restore(place, 1)
-    for batch in year_of_rows(options.rows):
+    for batch in month_of_rows(options.rows):
         write_in_format_1(place, [(each.started_at, encode(astuple(each)[:26]).decode()) for each in batch])
     started, waits = time.monotonic(), []
     with gateway(place, 1) as (_, call), closing(ledger_at(place, create=False)) as ledger:

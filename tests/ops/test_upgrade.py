@@ -91,6 +91,18 @@ def test_an_index_that_was_interrupted_goes_on_where_it_stopped(operations, old)
     assert use.usd_today == use.usd_this_month > 0
 
 
+@pytest.mark.parametrize(
+    ("series", "by"), [("models", ["period", "provider", "model"]), ("keys", ["period", "key"]), ("months", ["key"])]
+)
+def test_the_coarser_sums_agree_with_the_days_for_rows_of_both_formats(operations, old, series, by):
+    ops = operations(old)
+    assert admitted(ops, 2) == admitted(ops, 2, key="other", model="other") == 2
+    wait_for(lambda: len(stored(old)) == 7 and indexed(old))
+    with closing(ledger_at(old)) as ledger:
+        days = ledger.totals("days", by, "0", "9")
+        assert ledger.totals(series, by, "0", "9") == {labels: pytest.approx(sums) for labels, sums in days.items()}
+
+
 def test_an_upgrade_that_fails_at_any_step_leaves_the_file_as_it_was(file, monkeypatch):
     restore(file, 1)
     before, steps = dumped(file), sqlite_file._SCHEMA.split(";")

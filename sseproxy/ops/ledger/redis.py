@@ -18,7 +18,7 @@ from sseproxy.ops.ledger.interface import NEWEST, PRUNE_ROWS, VERSION, Admission
 from sseproxy.ops.ledger.redis_connection import RedisConnection
 from sseproxy.ops.ledger.rows import Entry, Row
 from sseproxy.ops.ledger.search import IndexUpdate, marks_of
-from sseproxy.ops.ledger.totals import ATTRIBUTED_LABELS, Cutoffs, Meter, Series, Totals, added, metered, tally
+from sseproxy.ops.ledger.totals import ATTRIBUTED_LABELS, Bucket, Cutoffs, Meter, Series, Totals, added, metered, tally
 
 _REQUESTS = "sseproxy:requests"
 _PER_MILLISECOND = 10**6  # a stream's id, MILLISECONDS-NUMBER, is one position
@@ -38,8 +38,7 @@ class RedisLedger:
 
     def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
         batch = encode([encode(row).decode() for row in rows])
-        totals = [(series, period, _field(*labels), n) for (series, period, *labels), n in tally(rows).items()]
-        sums = encode([*totals, *_meter_sums(metered(rows))])
+        sums = _sums(tally(rows), metered(rows))
         held = encode([(period, _field(key), amount) for (period, key), amount in holds])
         self._run(scripts.APPEND, self._writer, hashlib.sha256(batch).hexdigest(), batch, sums, held)
 
@@ -85,7 +84,7 @@ class RedisLedger:
             return int(server.get("sseproxy:indexed") or 0)
 
     def index(self, update: IndexUpdate) -> bool:
-        members, sums = encode(_members(update.marks)), encode(_meter_sums(update.meters))
+        members, sums = encode(_members(update.marks)), _sums(update.totals, update.meters)
         return bool(self._run(scripts.INDEX, update.after, update.to, members, sums))
 
     def note(self, name: str) -> str | None:
@@ -145,8 +144,9 @@ def _field(*labels: str) -> str:
     return encode(labels).decode()
 
 
-def _meter_sums(amounts: Mapping[Meter, float]) -> list[tuple[str, str, str, list[float]]]:
-    return [("meters", period, _field(key), [amount]) for (period, key), amount in amounts.items()]
+def _sums(totals: Mapping[Bucket, Totals], meters: Mapping[Meter, float]) -> bytes:
+    parts = [*totals.items(), *((("meters", *meter), [amount]) for meter, amount in meters.items())]
+    return encode([(series, period, _field(*labels), amounts) for (series, period, *labels), amounts in parts])
 
 
 def _members(marks: Iterable[tuple[int, int]]) -> list[str]:

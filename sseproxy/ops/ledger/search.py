@@ -4,6 +4,7 @@ The index follows the rows by a few seconds, and a search reads the newer ones d
 which has no index, is only one whose index is far behind.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from sseproxy.ops.ledger.interface import NEWEST, Ledger
 from sseproxy.ops.ledger.rows import MAX_ID, Entry, Row, printable
-from sseproxy.ops.ledger.totals import Meter, meters_of
+from sseproxy.ops.ledger.totals import RECENT, Bucket, Meter, Totals, coarser, meters_of, tally
 
 MAX_UNINDEXED = 5000  # rows that one search reads directly
 
@@ -36,7 +37,8 @@ class IndexUpdate(NamedTuple):
     after: int  # where the index must stand for this to apply
     to: int
     marks: list[tuple[int, int]]  # each with its row's position
-    meters: dict[Meter, float]  # what format 1 did not meter
+    meters: dict[Meter, float]  # these two are what format 1 did not add up
+    totals: dict[Bucket, Totals]
 
 
 def search(ledger: Ledger, wanted: Filter, count: int, before: int | None = None) -> Page:
@@ -53,11 +55,13 @@ def find(ledger: Ledger, request_id: str, count: int = 20) -> list[Row]:
 
 def index_update(after: int, entries: Sequence[Entry]) -> IndexUpdate:
     """For the rows that come next after this position, oldest first."""
+    since = time.time() - RECENT
+    of_format_1 = [row for _, row in entries if row.charged is None and row.started_at > since]
     meters: defaultdict[Meter, float] = defaultdict(float)
-    for _, row in entries:
-        if row.charged is None and row.key is not None and row.usd:
+    for row in of_format_1:
+        if row.key is not None and row.usd:
             meters[meters_of(row.key, row.started_at).usd_per_day] += row.usd
-    return IndexUpdate(after, entries[-1][0], marks_of(entries), meters)
+    return IndexUpdate(after, entries[-1][0], marks_of(entries), meters, coarser(tally(of_format_1)))
 
 
 def marks_of(entries: Iterable[Entry]) -> list[tuple[int, int]]:

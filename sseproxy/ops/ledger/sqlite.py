@@ -139,6 +139,7 @@ class SqliteLedger:
 
     def index(self, update: IndexUpdate) -> bool:
         marks, meters = encode(sorted(update.marks)), _amounts(update.meters.items())
+        totals = encode([(*bucket, *amounts) for bucket, amounts in update.totals.items()])
         move = "UPDATE indexed SET position = :to WHERE position = :after AND :to IN (SELECT rowid FROM entries)"
         with self._file.opened() as db:
             with db:
@@ -147,6 +148,7 @@ class SqliteLedger:
                     return False
                 db.execute(f"INSERT OR IGNORE INTO marks {_given(2)}", {"given": marks})
                 db.execute(_ADD_METERS, {"given": meters})
+                db.execute(_ADD_TOTALS, {"given": totals})
             db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()  # so that a copy of the one file lacks little
         return True
 

@@ -2,10 +2,10 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from operator import sub
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -13,11 +13,14 @@ from sseproxy.ops.ledger.rows import Charge, Row, counts
 
 HOUR = 3600
 DAY = 86400
+RECENT = 32 * DAY  # no coarser series reaches further back
 
 # days: requests by day, key, provider and model. hours: requests by hour. attempts: by hour and provider.
 # resumed: those attempts that broke off and were taken over.
 # attributed: like days, but also by user and tags, and only of the requests that have either.
-Series = Literal["days", "hours", "attempts", "resumed", "attributed"]
+# models, keys and months: the days again but coarser, and only the latest, so that the status page reads few sums.
+# They are by day, provider and model; by day and key; and by month and key.
+Series = Literal["days", "hours", "attempts", "resumed", "attributed", "models", "keys", "months"]
 LABELS = ("period", "key", "provider", "model")
 ATTRIBUTED_LABELS = (*LABELS, "user", "tags")  # the tags as one JSON object
 Bucket = tuple[str, ...]  # a series and its labels, empty where there is none
@@ -78,7 +81,9 @@ def _hour_name(hour: int) -> str:
     return time.strftime("%Y-%m-%dT%H", time.gmtime(hour * HOUR))
 
 
-def added(parts: Iterable[tuple[float, ...]]) -> Totals:
+def added(parts: Collection[tuple[Any, ...]]) -> Totals:
+    if len(parts) == 1:  # as most are when there are many keys
+        return Totals(*next(iter(parts)))
     return Totals(*map(sum, zip(*parts, strict=True)))
 
 
@@ -107,6 +112,22 @@ def tally(rows: Iterable[Row]) -> dict[Bucket, Totals]:
             parts["attempts", hour, "", attempt.provider, ""].append(_ONE[attempt.ending])
             if attempt.resumed:
                 parts["resumed", hour, "", attempt.provider, ""].append(_ONE[attempt.ending])
+    sums = _added_up(parts)
+    return sums | coarser(sums)
+
+
+def coarser(sums: dict[Bucket, Totals]) -> dict[Bucket, Totals]:
+    """The series that follow from the days."""
+    parts: defaultdict[Bucket, list[tuple[float, ...]]] = defaultdict(list)
+    for (series, day, key, provider, model, *_), part in sums.items():
+        if series == "days":
+            parts["models", day, "", provider, model].append(part)
+            parts["keys", day, key, "", ""].append(part)
+            parts["months", day[:7], key, "", ""].append(part)
+    return _added_up(parts)
+
+
+def _added_up(parts: dict[Bucket, list[tuple[float, ...]]]) -> dict[Bucket, Totals]:
     return {bucket: added(each) for bucket, each in parts.items()}
 
 
@@ -118,9 +139,9 @@ def _by_target(row: Row) -> Iterator[tuple[str, str, tuple[float, ...]]]:
         if attempt.tokens or attempt.usd or attempt.estimate:
             used = (*counts(attempt.tokens), attempt.usd or 0.0)
             to_blame = unpriced and (attempt.usd is None or attempt.estimate is not None)
-            yield attempt.provider, attempt.model, (*_NONE, *used, to_blame)
+            yield attempt.provider, attempt.model, (*_NONE, *used, int(to_blame))
             rest, unpriced = tuple(map(sub, rest, used)), unpriced and not to_blame
-    yield row.provider or "", row.provider_model or "", (*_ONE[row.ending], *rest, unpriced)
+    yield row.provider or "", row.provider_model or "", (*_ONE[row.ending], *rest, int(unpriced))
 
 
 def _as_label(tags: dict[str, str]) -> str:
@@ -144,6 +165,9 @@ def expired(now: float, retention_days: int | None) -> Cutoffs:
     periods: dict[Series, str] = {
         "days": first_day,
         "attributed": first_day,
+        "models": max(first_day, day_of(now - RECENT)),
+        "months": month_of(now),
+        "keys": yesterday,
         "hours": yesterday,
         "attempts": yesterday,
         "resumed": yesterday,
