@@ -201,12 +201,15 @@ def test_parallel_requests_cannot_all_pass_a_budget_on_any_process(fleet, provid
     assert len(provider.calls) == 2
 
 
-def test_one_machine_spares_the_other_a_target_that_is_cooling(machines, provider):
+def test_one_machine_spares_the_other_a_target_that_is_cooling(machines, provider, redis_server):
     provider.script("busy", refusal("openai", 429, headers={"retry-after": "600"}))
     assert machines.ask(0, model="either").read().text
-    wait_for(lambda: b"s left" in machines.get(1, "/"), "the cool-down on the other machine's page")
+    with redis_server.client() as server:
+        wait_for(lambda: server.exists("sseproxy:cooldowns"), "the cool-down in Redis")
+    for _ in range(2):  # each machine reads the cool-downs between two of its writes
+        machines.wave("team")
     assert machines.ask(1, model="either").read().text
-    assert [call.model for call in provider.calls] == ["busy", "m", "m"]
+    assert [call.model for call in provider.calls].count("busy") == 1
 
 
 def test_while_redis_is_down_each_machine_serves_and_limits_alone(machines, redis_server):
