@@ -48,10 +48,10 @@ def keys_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
 
 def standings(site: Site, now: float) -> list[Standing]:
     """Keys that are being refused come first, and then those that cost most."""
-    today = day_of(now)
+    today, this_month = day_of(now), month_of(now)
     with site.recorder.journal.reader() as ledger:
-        month = ledger.totals("days", ["key"], f"{month_of(now)}-01", today)
-        day = ledger.totals("days", ["key"], today, today)
+        month = ledger.totals("months", ["key"], this_month, this_month)
+        day = ledger.totals("keys", ["key"], today, today)
         has_rates = any(key.settings.requests_per_minute for key in site.keys)
         failed = search(ledger, Filter(ending="failed"), REFUSALS).rows if has_rates else []
     refused = {row.key for row in failed if row.status == 429 and not row.attempts and row.started_at > now - MINUTE}

@@ -67,11 +67,11 @@ def _figures(ledger: Ledger, now: float) -> dict[str, Any]:
         return {"/".join(names): sums for names, sums in found.items()}
 
     hourly = dict.fromkeys(hours, Totals()) | by("period", "hours", hours)
-    models = by("provider/model", "days", days)
+    models = by("provider/model", "models", days)
     models.pop("/", None)  # requests that reached no provider
     return {
         "hourly": hourly,
-        "daily": dict.fromkeys(days, Totals()) | by("period", "days", days),
+        "daily": dict.fromkeys(days, Totals()) | by("period", "models", days),
         "last_day": added(hourly.values()),
         "attempts": by("provider", "attempts", hours),
         "resumed": by("provider", "resumed", hours),
