@@ -40,9 +40,9 @@ class _Budget(NamedTuple):
 
 
 class Limits:
-    """`settle` brings the counters the requests that have just ended, so that they count."""
+    """`settle` brings the counters some keys' requests that have just ended, so that they count."""
 
-    def __init__(self, counters: Counters, costs: Costs, settle: Callable[[], None]) -> None:
+    def __init__(self, counters: Counters, costs: Costs, settle: Callable[[Sequence[str]], None]) -> None:
         self._counters, self._costs, self._settle = counters, costs, settle
         self._in_dollars: set[str] = set()  # the keys that have such a budget
         self._warned_of: set[str] = set()
@@ -50,7 +50,7 @@ class Limits:
     def admit(self, key: str, limits: ClientKey) -> None:
         """A request that a spent budget refuses does not count toward the rate."""
         if budgets := _budgets(key, limits, time.time()):
-            self._settle()
+            self._settle([key])
         if _in_dollars(limits):
             self._in_dollars.add(key)
         rate = limits.requests_per_minute
@@ -75,13 +75,13 @@ class Limits:
                 raise _out_of(key, budgets[used_up])
             time.sleep(pause)
             self._costs.look_up()  # a request that has ended keeps its reservation until it has a price
-            self._settle()
+            self._settle([key])
         named = " or ".join(map(str, budgets.values()))
         message = f"Requests in progress have reserved what the key {key!r} has left of {named}. Try again as they end."
         raise CallerError(429, message, code="rate_limit_exceeded", retry_after=1)
 
     def use_of(self, keys: Sequence[str]) -> dict[str, Use]:
-        self._settle()
+        self._settle(keys)
         now = time.time()
         meters = {key: meters_of(key, now) for key in keys}
         spent = self._counters.spent([meter for each in meters.values() for meter in each])

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 
 from sseproxy.config import Config
@@ -30,13 +31,14 @@ class Recorder:
         self.health = Board(self.journal)
         self._costs = Costs(config)
         self._retention_days = config.server.retention_days
-        self.limits = Limits(self.journal.counters, self._costs, self.settle)
+        self.limits = Limits(self.journal.counters, self._costs, self._settle_for)
         self._cooldowns = cooldowns
         self._cooled: deque[tuple[str, float]] = deque(maxlen=10_000)
         self._adopted: dict[str, float] = {}
         if self.journal.shares_cooldowns:
             cooldowns.on_cool = lambda name, due: self._cooled.append((name, due))
         self._queue: deque[Record] = deque()
+        self._keys_queued: set[str | None] = set()
         self._settling = threading.Lock()
         self._flushing = threading.Lock()
         self._stop = threading.Event()
@@ -55,7 +57,7 @@ class Recorder:
         except NotLookedUp:
             pass  # the thread prices it
         finally:
-            self._queue.append(record)
+            self._enqueue(record)
             if self._stop.is_set():  # a request that outlived the thread
                 self._finish()
         return record
@@ -64,13 +66,14 @@ class Recorder:
         """Price and count what is queued. This waits for no file, server or price look-up."""
         with self._settling:
             rows = []
+            self._keys_queued.clear()
             for _ in range(len(self._queue)):
                 record = self._queue.popleft()
                 try:
                     rows.append(self._costs.row(record))
                     self.limits.warn_of_unpriced(rows[-1])
                 except NotLookedUp:
-                    self._queue.append(record)
+                    self._enqueue(record)
                 except Exception:
                     log.exception("Request %s could not be recorded", record.id)
                     self.journal.counters.cancel(record.id)
@@ -92,6 +95,15 @@ class Recorder:
             self._stop.set()
             if self._thread is not threading.current_thread():
                 self._thread.join()
+
+    def _enqueue(self, record: Record) -> None:
+        self._queue.append(record)
+        self._keys_queued.add(record.key)
+
+    def _settle_for(self, keys: Iterable[str]) -> None:
+        """Other keys' requests are left to the thread, since one batch costs much less than each alone."""
+        if not self._keys_queued.isdisjoint(keys) or self._settling.locked():
+            self.settle()
 
     def _run(self) -> None:
         while True:
