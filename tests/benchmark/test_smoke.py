@@ -15,14 +15,23 @@ from tests.support.serve import run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
-def test_every_section_gives_full_tables(tmp_path):
-    done = run_python("-m", "tests.benchmark", "all", "--smoke", "--chart", "chart.svg", folder=tmp_path)
+@pytest.mark.parametrize(
+    ("arguments", "rows"),
+    [
+        ([], [6, 2, 1, 4]),
+        (["cpu", "delay", "--chart", "chart.svg"], [20, 8, 9, 2]),
+        (["growth", "memory", "capacity"], [3, 2, 8, 6, 2, 4, 4]),
+    ],
+    ids=["conclusions", "cpu and delay", "the other details"],
+)
+def test_every_section_gives_full_tables(tmp_path, arguments, rows):
+    done = run_python("-m", "tests.benchmark", "--smoke", *arguments, folder=tmp_path)
     assert done.returncode == 0, done.stderr
     tables = [re.findall(r"^\| (.+) \|$", part, re.MULTILINE) for part in done.stdout.split("### ")[1:]]
-    assert [len(lines) - 2 for lines in tables] == [6, 2, 1, 20, 8, 9, 2, 3, 2, 8, 6, 2, 4, 4]
+    assert [len(lines) - 2 for lines in tables] == rows
     assert all(len({line.count("|") for line in lines}) == 1 for lines in tables)
-    bars = ElementTree.parse(tmp_path / "chart.svg").findall("{*}rect")[1:]
-    assert len(bars) == 12
+    if "--chart" in arguments:
+        assert len(ElementTree.parse(tmp_path / "chart.svg").findall("{*}rect")[1:]) == 12
 
 
 @pytest.mark.parametrize("format", FORMATS)
