@@ -12,6 +12,7 @@ WINDOW = 0.1  # seconds
 STRAINED = 3  # windows, so that one alone decides nothing
 LATE = 0.003  # seconds from a provider's bytes being read until the request's thread has them
 LATE_SHARE = 0.4
+BUSY = 6  # reads a second for each open request; `max_streams` is bound enough for slower ones
 STREAMS_SHARE = 0.8
 READS_PER_REQUEST = 12  # starting a request costs about as much as passing on so many reads
 
@@ -37,7 +38,12 @@ class Saturation:
         if now - self._began >= WINDOW:
             are_late = self._late > LATE_SHARE * self._reads
             by_streams = self._reads > STREAMS_SHARE * (self._reads + READS_PER_REQUEST * self.requests)
-            self._strain = min(self._strain + 1, STRAINED + 1) if are_late and by_streams else max(self._strain - 1, 0)
+            are_busy = self._reads > BUSY * open_requests * (now - self._began)
+            if are_late and by_streams and are_busy:
+                windows = 1 if now - self._began < 2 * WINDOW else 2  # the loop's turns are slow under strain
+                self._strain = min(self._strain + windows, STRAINED + 1)
+            else:
+                self._strain = max(self._strain - 1, 0)
             self._began, self.requests, self._reads, self._late = now, 0, 0, 0
         is_crowded = self.saturated or open_requests > FEW or now - self._behind_since > BEHIND
         self.saturated = is_crowded and self._strain >= STRAINED

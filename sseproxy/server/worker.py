@@ -29,6 +29,7 @@ from sseproxy.upstream import threads
 
 TICK = 0.5
 ACCEPT_SECONDS = 0.02  # of each turn
+MAX_STARTING = 2  # or a crowd would be let in before its streams could show that it is too large
 HEAD_START = 0.002  # seconds that a worker with more connections leaves to the others
 LAST_CALL = 2.0  # seconds for a request that a client may be sending as the worker stops
 STRANGER_SECONDS = 1.0  # that a request with no key may hold a thread which another needs
@@ -39,6 +40,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
 
     def init_process(self) -> None:
         self._busy: dict[Connection, float] = {}  # since when each has had a thread
+        self._starting: set[Connection] = set()  # new ones whose threads have not had a turn yet
         self._saturation, self._refusals = Saturation(), Refusals(OUT_OF_THREADS)
         self._hurry_at, self._ticked_at, self._is_full = inf, 0.0, False
         # The number differs between gateways, so that they seldom start on one core.
@@ -78,6 +80,8 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
                 self._lobby.make_room()
             if ahead:
                 break
+            while len(self._starting) >= MAX_STARTING and monotonic() < end:
+                sleep(0.001)
         self._saturation.left_some_waiting = True
 
     def _review_load(self) -> None:
@@ -124,9 +128,12 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
     def _dispatch(self, conn: Connection) -> None:
         with suppress(RuntimeError):  # the system allows no more threads
             if len(self._busy) < self.app.capacity.threads:
+                if not conn.known:
+                    self._starting.add(conn)
                 self._start_thread(partial(self._serve, conn))
                 self._busy[conn] = monotonic()
                 return
+        self._starting.discard(conn)
         for other, since in self._busy.items():
             if not other.known and monotonic() - since > STRANGER_SECONDS and other.is_stuck:
                 other.cut_off()
@@ -138,6 +145,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
 
     def _serve(self, conn: Connection) -> None:
         """On the request's thread."""
+        self._starting.discard(conn)
         then = _close
         parser = RequestParser(self.cfg, conn.sock, conn.client)
         parser.unreader.unread(conn.received)

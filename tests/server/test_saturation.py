@@ -58,6 +58,12 @@ def test_only_many_streams_that_keep_each_other_waiting_saturate_a_worker(load, 
     assert Worker().run(**load) == saturated
 
 
+def test_a_slow_turn_of_the_loop_counts_double_but_decides_nothing_alone():
+    worker = Worker()
+    worker.now += 5
+    assert [worker.run(1), worker.run(1)] == [False, True]
+
+
 def test_saturation_outlasts_one_calm_moment_but_not_two():
     worker = Worker()
     assert [worker.run(), worker.run(1, waited=0), worker.run(1, waited=0)] == [True, True, False]
