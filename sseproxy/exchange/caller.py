@@ -13,4 +13,5 @@ class ClientLeft(Exception):
 class Caller:
     header: Callable[[str], str | None] = lambda name: None
     stop_at: Callable[[], float] = lambda: inf  # when a server that is shutting down wants the answer ended
+    keys: tuple[str, ...] = ()  # those that it showed, which must reach no record or capture
     has_left: Callable[[], bool] | None = None  # None where the server hides the client's socket

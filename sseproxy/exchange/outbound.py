@@ -21,6 +21,7 @@ from sseproxy.operations.registry import OPERATIONS
 from sseproxy.providers.credentials.kinds import Credentials
 from sseproxy.providers.profiles import profile_for
 from sseproxy.routing.router import Target
+from sseproxy.translate.editors.think_tags import ThinkTags
 from sseproxy.upstream.client import HttpClient
 from sseproxy.upstream.connections import Lease
 from sseproxy.upstream.forms import FormBody
@@ -111,7 +112,10 @@ def prepare(
     except RecursionError:
         raise bad_request("body", "is nested too deeply.") from None
     if variation.editor:
-        plan = replace(plan, same_family=False, editors=(*translation.editors, variation.editor, *editors))
+        untag = (
+            (partial(ThinkTags, issuer),) if plan.same_family and provider.think_tags else ()
+        )  # a translation has its own
+        plan = replace(plan, same_family=False, editors=(*untag, *translation.editors, variation.editor, *editors))
     form = asked.upload.form(fields) if asked.upload else None
     if form:
         sent = sent | {"content-type": form.content_type}

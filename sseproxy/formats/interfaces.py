@@ -184,6 +184,10 @@ class Wire(ABC):
         """Edit a passthrough body as the provider's settings say. Returns what was dropped."""
         return []
 
+    def output_limit(self, fields: Fields) -> int:
+        """A request's limit on its output, or 0 if it has none."""
+        return count({"limit": plain(fields.get(self.limit_field))}, "limit")
+
     def cap_output(self, body: Json, cap: int | None, quirks: Quirks) -> None:
         """Apply the provider's output settings to a passthrough body."""
         if cap and (value_of(body, self.limit_field, int, "a whole number") or 0) > cap:

@@ -34,6 +34,8 @@ def _read(value: Any, reader: Callable[[Any], Any]) -> Any:
 def typed(body: Json, kind: type[T]) -> T:
     try:
         return msgspec.convert(body, kind)
+    except UnicodeEncodeError:
+        raise bad_request("body", "has half a surrogate pair where a number or a name belongs.") from None
     except msgspec.ValidationError as error:
         if "got `null`" in str(error) and (filled := _without_nulls(body)) != body:
             return typed(filled, kind)

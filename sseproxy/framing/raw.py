@@ -1,9 +1,11 @@
 """A body that has no frames of its own: audio, or plain text."""
 
+import re
 from collections.abc import Iterator
 
-from sseproxy.core.jsontext import as_object
 from sseproxy.framing.frame import Deframer, Frame, Piece, Shape, joined
+
+_ERROR_OR_PAGE = re.compile(rb'\s*(\{\s*"(error|detail|message)"\s*:|<!doctype html|<html)', re.IGNORECASE)
 
 
 class RawDeframer(Deframer):
@@ -12,7 +14,7 @@ class RawDeframer(Deframer):
 
     def feed(self, piece: Piece) -> Iterator[Frame]:
         data, is_first, self._begun = joined(piece), not self._begun, True
-        if is_first and data.startswith(b"{") and (as_object(data) or {}).get("error"):
+        if is_first and _ERROR_OR_PAGE.match(data):
             yield Frame(data, data, b"error")
         else:
             yield Frame(data, None, shape=Shape.BYTES)

@@ -28,6 +28,12 @@ class HeldStream(ClientStream):
         else:
             super().output(data)
 
+    def opening(self, data: bytes) -> None:
+        if self.has_output:
+            self.output(data)
+        else:
+            super().opening(data)
+
     def keepalive(self, final: bool) -> bytes:
         return super().keepalive(final=False)
 
@@ -62,10 +68,10 @@ class LiveStream(ClientStream):
             self.writer = self.client.writer(self.client.wire, asked)
 
     def opening(self, data: bytes) -> None:
-        if self._held:
-            self._held += self._spliced(data)
-        else:
-            super().opening(self._spliced(data))
+        """It waits for output even in mid-answer, so that a cut leaves the client no empty block."""
+        self._held += self._spliced(data)
+        if len(self._held) > self._limit or (self.begun and not self.may_resume):
+            self._release(b"")
 
     def output(self, data: bytes) -> None:
         if self._splicer:
@@ -84,9 +90,9 @@ class LiveStream(ClientStream):
         super().end(ending)
 
     def keepalive(self, final: bool) -> bytes:
-        writer_is_ahead = self._splicer or self._held
         if final and not self.has_output:
             self._release(b"")
+        writer_is_ahead = self._splicer or self._held
         keepalive = self._seen_writer().keepalive()
         if self.may_resume and self.begun and not writer_is_ahead:
             self._sent += keepalive  # it may have used up a sequence number

@@ -50,13 +50,13 @@ class Operation:
     def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
         return BodyForwarder
 
-    def most_tokens(self, asked: ClientRequest) -> Tokens | None:
+    def most_tokens(self, asked: ClientRequest, client: Format) -> Tokens | None:
         """What a budget sets aside for the request."""
         if not self.is_billed:
             return None
         prompt = sum(billable.prompt_tokens(memoryview(value)) for value in asked.fields.values())
-        output = billable.output_limit(asked.fields) * asked.choices if self.writes_text else 0
-        return Tokens(input=prompt, output=output)
+        limit = (client.wire.output_limit(asked.fields) or billable.USUAL_OUTPUT) if self.writes_text else 0
+        return Tokens(input=prompt, output=limit * max(asked.choices, 1))
 
     def estimate(self, prompt: int, reported: Tokens | None, events: int, size: int) -> Tokens | None:
         """What a budget is charged for an attempt that was not fully reported. See `billable.estimated`."""

@@ -120,7 +120,7 @@ class Capture(Observer):
         return Body(data[: self._limit].decode(errors="surrogateescape"), len(data) > self._limit)
 
     def _masked(self, data: bytes) -> bytes:
-        for secret in self._secrets_now():
+        for secret in (*self._secrets_now(), *self._exchange.caller.keys):
             in_json = json.dumps(secret)[1:-1]
             for spelled in in_json.replace("/", "\\/"), in_json, secret:
                 data = data.replace(spelled.encode(), b"*" * len(spelled))

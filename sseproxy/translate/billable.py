@@ -2,30 +2,26 @@
 
 import re
 
-from sseproxy.core.jsontext import Fields
 from sseproxy.core.record import Tokens
-from sseproxy.formats.interfaces import count, plain
 from sseproxy.translate.estimate import BYTES_PER_TOKEN, PER_ATTACHMENT
 
 EVENT_FRAMING = 200  # bytes of a streamed event that are not its text
 USUAL_OUTPUT = 4096  # tokens, for a request that sets no limit
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
 _SAMPLE = 16384
 _BASE64 = re.compile(rb"[\w+/-]{256}")
 
 
 def prompt_tokens(body: bytes | memoryview) -> int:
     """Base64 would count for far too much, so it is found by looking at samples."""
-    is_media = [bool(_BASE64.match(body, place)) for place in range(0, len(body), _SAMPLE)]
+    is_media = [_is_base64(body, place) for place in range(0, len(body), _SAMPLE)]
     attachments = sum(here and not before for before, here in zip([False, *is_media], is_media, strict=False))
     return max(len(body) - _SAMPLE * sum(is_media), 0) // BYTES_PER_TOKEN + PER_ATTACHMENT * attachments
 
 
-def output_limit(fields: Fields) -> int:
-    """A request's limit on its output, in whichever format's words."""
-    settings = {name: plain(fields[name]) for name in _LIMITS if name in fields}
-    config = plain(fields.get("generationConfig") or fields.get("generation_config"))
-    return max(count(each, name) for each in (settings, config) for name in _LIMITS) or USUAL_OUTPUT
+def _is_base64(body: bytes | memoryview, place: int) -> bool:
+    """Words that are joined with hyphens fit its alphabet too, but use far less of it."""
+    sample = _BASE64.match(body, place)
+    return bool(sample and len(set(sample[0])) >= 56)
 
 
 def estimated(reported: Tokens | None, prompt: int, events: int, size: int) -> Tokens:

@@ -52,7 +52,9 @@ class Access:
 
     def key_of(self, request: Request, *, from_browser: bool = False) -> str | None:
         """The name of the caller's key, or None if none is needed."""
-        key = self.keys.find(offered := _offered(request, from_browser))  # first, since it may find the very first key
+        key = self.keys.find(
+            offered := offered_keys(request, from_browser)
+        )  # first, since it may find the very first key
         if not self.keys.needed:
             self.guard(request)
             return None
@@ -102,7 +104,7 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def _offered(request: Request, from_browser: bool) -> list[str]:
+def offered_keys(request: Request, from_browser: bool) -> list[str]:
     """A browser adds Basic credentials by itself, so they never spend."""
     environ = request.environ
     offered = [request.args.get("key") if request.query_string else None, *map(environ.get, _KEY_HEADERS)]

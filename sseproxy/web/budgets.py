@@ -8,5 +8,5 @@ from sseproxy.routing.router import Target
 
 
 def reserve(accounting: Accounting, key: str, limits: ClientKey, exchange: Exchange, target: Target) -> None:
-    if most := OPERATIONS[exchange.asked.operation].most_tokens(exchange.asked):
+    if most := OPERATIONS[exchange.asked.operation].most_tokens(exchange.asked, exchange.client):
         accounting.reserve(exchange.id, key, limits, target.name, target.model, most)

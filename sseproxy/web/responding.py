@@ -1,7 +1,7 @@
 """Turns an exchange into a Werkzeug response."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from wsgiref.types import WSGIEnvironment
@@ -49,15 +49,16 @@ class _ExchangeResponse(Response):
         watch_client(self._exchange, environ)  # for `relay`, this is the first sight of the client's socket
         if self.response is not self._writes or environ["REQUEST_METHOD"] == "HEAD":
             return super().get_app_iter(environ)
-        return _Closing(reset_unless_whole(environ, self._writes), self.close)
+        return ClosingBody(reset_unless_whole(environ, self._writes), self.close)
 
 
-@dataclass
-class _Closing:
-    """Werkzeug's own wrappers would cost two calls for each write."""
+class ClosingBody:
+    """Closes when it is told to, or when it is dropped: Flask and Werkzeug's server do not always tell."""
 
-    writes: Iterator[bytes]
-    close: Callable[[], None]
+    def __init__(self, writes: Iterable[bytes], close: Callable[[], None]) -> None:
+        self._writes = writes
+        self.close = weakref.finalize(self, close)
+        self.close.atexit = False  # the gateway ends open answers then
 
     def __iter__(self) -> Iterator[bytes]:
-        return self.writes
+        yield from self._writes  # as a generator, it keeps this object alive

@@ -1,13 +1,12 @@
 """The gateway as a view: makes a fresh request of one that a framework has routed, and may have read."""
 
 import logging
-import weakref
-from collections.abc import Iterator
 from io import BytesIO
-from wsgiref.types import WSGIEnvironment
 
 from werkzeug import Request, Response
 from werkzeug.datastructures import CombinedMultiDict
+
+from sseproxy.web.responding import ClosingBody
 
 log = logging.getLogger("sseproxy")
 
@@ -35,17 +34,9 @@ def for_framework(response: Response, request: Request) -> Response:
     """Flask changes a response's class, and never closes one that `after_request` replaces or fails on."""
     if response.is_sequence:
         return response
-    return Response(_Body(response, request.environ), response.status, response.headers)
-
-
-class _Body:
-    def __init__(self, response: Response, environ: WSGIEnvironment) -> None:
-        self._response, self._environ = response, environ
-        self.close = weakref.finalize(self, response.close)  # runs once: when called, or when this is dropped
-        self.close.atexit = False  # the gateway ends open answers then
-
-    def __iter__(self) -> Iterator[bytes]:
-        yield from self._response.get_app_iter(self._environ)
+    return Response(
+        ClosingBody(response.get_app_iter(request.environ), response.close), response.status, response.headers
+    )
 
 
 def _form_again(request: Request) -> tuple[str, bytes]:

@@ -1,9 +1,14 @@
 """What an attempt is charged when the provider's report is late or missing, and who may name which model."""
 
 import threading
+from base64 import b64encode
+from random import Random
 
 import pytest
 
+from sseproxy.formats.interfaces import ClientRequest, fields_of
+from sseproxy.formats.registry import FORMATS
+from sseproxy.operations.registry import OPERATIONS
 from sseproxy.translate.billable import prompt_tokens
 from tests.support import answers
 from tests.support.client import ask, send
@@ -45,7 +50,10 @@ def test_a_whole_answer_without_usage_is_estimated(provider, single):
 def test_an_image_does_not_count_by_its_size():
     words = b"some words " * 4000
     assert prompt_tokens(words) == len(words) // 4
-    assert prompt_tokens(words + b"QUJD" * 1_000_000) == pytest.approx(len(words) // 4 + 1500, abs=4100)
+    assert prompt_tokens(words.replace(b" ", b"-")) == len(words) // 4
+    assert prompt_tokens(words + b64encode(Random(1).randbytes(3_000_000))) == pytest.approx(
+        len(words) // 4 + 1500, abs=4100
+    )
 
 
 @pytest.mark.parametrize("field", ["Model", "MODEL", "models", "model\u017f", "fallbacks"])
@@ -66,3 +74,29 @@ def test_no_other_field_names_a_model_past_a_keys_list(provider, embed, field):
 def test_azures_paths(provider, single, path, model):
     assert send(single().url + path, question("openai"), format="openai").read().stop
     assert provider.calls[0].model == model
+
+
+@pytest.mark.parametrize(
+    ("format", "fields", "reserved"),
+    [
+        ("openai", {"maxOutputTokens": 1, "max_output_tokens": 1}, 4096),
+        ("openai", {"max_tokens": 1, "max_completion_tokens": 900}, 900),
+        ("responses", {"max_tokens": 1, "max_output_tokens": 900}, 900),
+        ("gemini", {"max_tokens": 1, "generation_config": {"max_output_tokens": 900}}, 900),
+    ],
+)
+def test_only_the_formats_own_limit_lowers_a_reservation(format, fields, reserved):
+    asked = ClientRequest(fields=fields_of(answers.encode(fields), "body"))
+    assert OPERATIONS["generate"].most_tokens(asked, FORMATS[format]).output == reserved
+
+
+@pytest.mark.parametrize("field", ["model", "user"])
+def test_a_callers_own_key_reaches_no_record(provider, embed, field):
+    key, gateway = made_up_key("TEAM_KEY"), embed({"p": provider.table("openai")}, keys={"a": {"key_env": "TEAM_KEY"}})
+    assert ask(gateway.url, "openai", key=key, **{field: key}).body
+    assert getattr(gateway.record(), field) == "[redacted]" and key not in str(gateway.record())
+
+
+@pytest.mark.parametrize("field", ["temperature", "max_tokens"])
+def test_half_a_character_in_place_of_a_number_is_the_callers_fault(single, field):
+    assert ask(single("anthropic").url, "openai", **{field: "\ud800"}).status == 400

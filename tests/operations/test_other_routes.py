@@ -161,12 +161,20 @@ def test_cut_speech_breaks_the_clients_connection(provider, serve, cut):
 
 
 def test_slow_speech_gets_no_keep_alive_and_a_page_is_not_served_as_one(provider, single):
-    provider.replies = [Reply(b"<html>", 0.1, b"</html>", before=0.1, content_type="text/html")]
+    provider.replies = [Reply(b"<svg>", 0.1, b"</svg>", before=0.1, content_type="text/html")]
     response = send(single(keepalive=0.02).url + "/v1/audio/speech", {"model": "m"})
-    assert (response.body, response.headers["content-type"]) == (b"<html></html>", "application/octet-stream")
+    assert (response.body, response.headers["content-type"]) == (b"<svg></svg>", "application/octet-stream")
 
 
-@pytest.mark.parametrize("reply", [Reply(), Reply(answers.error_body("openai"), content_type=JSON)])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Reply(),
+        Reply(answers.error_body("openai"), content_type=JSON),
+        Reply(b"<html>"),
+        Reply(b'{"detail":', 0.02, b'"No"}'),
+    ],
+)
 def test_no_audio_or_an_error_in_its_place_is_an_http_error(provider, single, reply):
     provider.replies = [reply]
     assert send(single().url + "/v1/audio/speech", {"model": "m"}).status >= 500

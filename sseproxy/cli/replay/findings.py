@@ -7,6 +7,8 @@ from sseproxy.core.record import Record
 from sseproxy.gate.repairs import REPAIRS
 from sseproxy.ops.captures import CapturedCall, CaptureFile
 
+REPLAYED = ("generate", "count", "embed")
+
 
 def report(capture: CaptureFile) -> Iterator[str]:
     record = capture.record
@@ -26,6 +28,9 @@ def report(capture: CaptureFile) -> Iterator[str]:
 
 
 def _findings(capture: CaptureFile, call: CapturedCall) -> Iterator[str]:
+    if capture.record.operation not in REPLAYED:
+        yield f"A request for {capture.record.operation} is not replayed; the capture has its bytes."
+        return
     record, output = replay(capture, call)
     yield f"Now: {_outcome(record)}"
     yield from (f"{repair}: {REPAIRS[repair]}" for repair in record.repairs)
@@ -37,6 +42,8 @@ def _findings(capture: CaptureFile, call: CapturedCall) -> Iterator[str]:
         return
     elif capture.record.ending == "abandoned":
         yield "The client left, and the capture stops there."
+    elif "continued" in capture.record.repairs or "restarted" in capture.record.repairs:
+        yield "The client's answer was put together from several calls, so it cannot be compared."
     elif output == capture.client_out.data:
         yield "The client would get the same bytes as it got."
     else:

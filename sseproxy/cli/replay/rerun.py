@@ -62,9 +62,9 @@ def replay(capture: CaptureFile, call: CapturedCall) -> tuple[Record, bytes]:
     exchange.accept(asked)
     translation = Translation({})
     with suppress(ApiError, RecursionError):  # without the whole request, tools keep their aliases
-        whole = msgspec.structs.replace(asked, fields=fields_of(capture.client_in.data, "body"))
+        exchange.accept(msgspec.structs.replace(asked, fields=fields_of(capture.client_in.data, "body")))
         to = Destination(model=asked.model, quirks=Quirks(), issuer=call.issuer)
-        translation = OPERATIONS[asked.operation].body(whole, client, upstream, to)
+        translation = OPERATIONS[asked.operation].body(exchange.asked, client, upstream, to)
     details = {"asked_stream": call.asked_stream, "issuer": call.issuer, "editors": translation.editors}
     plan = reply_plan(exchange.asked, client, upstream, exchange.server, **details)
     reader = reader_holding(call.provider_in.data, call.status or 200)

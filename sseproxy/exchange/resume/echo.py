@@ -5,13 +5,15 @@ from itertools import takewhile
 from sseproxy.core.errors import ProviderError
 
 MIN_ECHO = 16  # characters; a shorter likeness may well be chance
+MAX_PARTIAL_ECHO = 1 << 14  # a longer repeat is found only if it is of the whole text, which keeps the search linear
+OPENING_TAG, CLOSING_TAG = "<last_words>", "</last_words>"
 
 
 class Departed(ProviderError):
     """It says nothing about the target's health."""
 
     def __init__(self) -> None:
-        super().__init__(502, "The model began its answer again, in other words.")
+        super().__init__(502, "The model did not go on from where the answer broke off.")
 
 
 def echo_length(said: str, heard: str, *, asked_for: str, is_all: bool) -> int | None:
@@ -19,6 +21,29 @@ def echo_length(said: str, heard: str, *, asked_for: str, is_all: bool) -> int |
 
     `asked_for` is the repeat that the model was asked to make, if any. `is_all` says that no more text will come.
     """
+    length = _bare_echo(said, heard, asked_for, is_all)
+    if length != 0 or not asked_for:
+        return length
+    # The model may put white space before its repeat, or copy the tags around it.
+    rest = heard.lstrip()
+    if OPENING_TAG.startswith(rest):
+        return 0 if is_all else None
+    is_tagged = rest.startswith(OPENING_TAG)
+    rest = rest.removeprefix(OPENING_TAG)
+    if rest == heard or not (length := _bare_echo(said, rest, asked_for, is_all)):
+        return length
+    after = rest[length:]
+    if is_tagged and not is_all and len(after) < len(CLOSING_TAG) and CLOSING_TAG.startswith(after):
+        return None
+    return len(heard) - len(after.removeprefix(CLOSING_TAG) if is_tagged else after)
+
+
+def whole_characters(text: str) -> str:
+    """Some providers split a surrogate pair over two deltas."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+
+
+def _bare_echo(said: str, heard: str, asked_for: str, is_all: bool) -> int | None:
     if asked_for and heard.startswith(asked_for) and not _agree(said, heard):
         return len(asked_for)  # in text that repeats itself, a longer likeness would swallow new text
     length = _overlap(said, heard, is_all)
@@ -43,7 +68,9 @@ def _overlap(said: str, heard: str, is_all: bool) -> int | None:
     last_start = max(len(said) - MIN_ECHO, 0)
     if not is_all and 0 <= (start := said.find(heard)) <= last_start and start + len(heard) < len(said):
         return None
-    opening, start = heard[: min(MIN_ECHO, len(said))], max(len(said) - len(heard), 0)
+    if heard.startswith(said):
+        return len(said)
+    opening, start = heard[:MIN_ECHO], max(len(said) - min(len(heard), MAX_PARTIAL_ECHO), 0)
     while 0 <= (start := said.find(opening, start)) <= last_start:
         if heard.startswith(said[start:]):
             return len(said) - start

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from sseproxy.core.errors import CallerError, GatewayError, ProviderError
+from sseproxy.core.errors import CallerError, ProviderError
 from sseproxy.exchange.backends import Backends
 from sseproxy.exchange.calls import call_target, note_health
 from sseproxy.exchange.exchange import Exchange
@@ -49,15 +49,13 @@ def resume(
             note_health(backends, target, outcome)
         if not error:
             return
-        if isinstance(error, GatewayError):
-            break
         tries -= 1
         if isinstance(error, ProviderError):
             turn.rotate(-1)
-        elif variation and variation.amend:
+        elif variation and variation.amend and outcome.status in (400, 422):
             may_prefill = False  # its profile was wrong about that
         else:
-            turn.popleft()
+            break
     assert cut.error
     raise cut.error
 
@@ -87,7 +85,10 @@ def said_so_far(stream: LiveStream) -> Splicer | None:
     except MISSHAPEN:
         return None
     is_text = all(isinstance(each, str) for each in said.texts + said.thoughts)
-    return said if said.can_go_on and is_text else None
+    if not (said.can_go_on and is_text):
+        return None
+    ends_in_half_a_character = "\ud800" <= "".join(said.texts)[-1:] <= "\udbff"
+    return None if ends_in_half_a_character else said
 
 
 def _is_constrained(client: Format, asked: ClientRequest) -> bool:

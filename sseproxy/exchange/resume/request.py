@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sseproxy.core.jsontext import Json, dumps
 from sseproxy.core.record import Tokens
 from sseproxy.exchange.outbound import Variation
-from sseproxy.exchange.resume.echo import MIN_ECHO
+from sseproxy.exchange.resume.echo import CLOSING_TAG, MIN_ECHO, OPENING_TAG, whole_characters
 from sseproxy.exchange.resume.seam import Before, Seam
 from sseproxy.formats.interfaces import ClientRequest, plain
 from sseproxy.formats.splicing import Splicer
@@ -19,21 +19,23 @@ from sseproxy.translate.estimate import BYTES_PER_TOKEN
 INSTRUCTION = (
     "Your reply was cut off. Write the rest of it, in the same language and style, with no comment on the cut. "
     "Begin by repeating its last words exactly as they stand between these tags, without the tags, "
-    "and carry straight on.\n<last_words>{}</last_words>"
+    "and carry straight on.\n"
 )
 _MAX_LAST_WORDS = 200
 
 
 def further_request(asked: ClientRequest, said: Splicer, prefill: str, first_tokens: Tokens | None) -> Variation:
     """`prefill` is how the target takes up a reply that has been begun for it, as in its profile."""
-    text = "".join(said.texts)
+    text = whole_characters("".join(said.texts))
     used = _tokens_in(text)
     words = text.rstrip()
     if plain(asked.fields.get("tools")) or said.wants_reasoning(asked.fields):
         prefill = "no"  # with either, some targets refuse a prefill and others write prose in place of a call
     asked_for = _last_words(text) if words and prefill == "no" else ""
     if asked_for:
-        asked = _changed(asked, said.extended(asked.fields, text, INSTRUCTION.format(asked_for), used))
+        asked = _changed(
+            asked, said.extended(asked.fields, text, INSTRUCTION + OPENING_TAG + asked_for + CLOSING_TAG, used)
+        )
     elif words:
         asked = _changed(asked, said.extended(asked.fields, words, None, used))  # a last space would be refused
     before = Before(

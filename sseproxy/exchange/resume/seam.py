@@ -3,10 +3,11 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sseproxy.core.errors import CallerError
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event, Finish
-from sseproxy.core.model import Text, Thinking
+from sseproxy.core.model import Refusal, Text, Thinking
 from sseproxy.core.record import Tokens
-from sseproxy.exchange.resume.echo import echo_length, leading_spaces
+from sseproxy.exchange.resume.echo import MIN_ECHO, Departed, echo_length, leading_spaces, whole_characters
 from sseproxy.translate.estimate import BYTES_PER_TOKEN
 
 
@@ -28,10 +29,12 @@ class Seam(Editor):
         self._heard_size = self._next_look = 0
         self._echo_tokens = 0
         self._kept: list[str] | None = None  # the text of the block that the seam is in, while that is open
-        self._in_text = self._dropping = False
+        self._in_text = self._dropping = self._ended_in_echo = False
 
     def edit(self, event: Event) -> list[Event]:
         if isinstance(event, BlockStart):
+            if isinstance(event.part, Refusal):
+                raise CallerError(400, "The model refused to go on.")
             self._in_text = isinstance(event.part, Text)
             self._dropping = isinstance(event.part, Thinking) and not self._before.keeps_reasoning
         elif not isinstance(event, Delta | BlockEnd):
@@ -55,6 +58,8 @@ class Seam(Editor):
     def finish(self, finish: Finish) -> Finish:
         """Agents size their context by the input, so it is the first attempt's and not a sum."""
         before, tokens = self._before, finish.tokens
+        if self._ended_in_echo and finish.reason == "stop":
+            raise Departed
         if not tokens:
             return finish
         output = before.output_tokens + max(tokens.output - self._echo_tokens, 0)
@@ -70,7 +75,10 @@ class Seam(Editor):
         return self._look(heard, is_all=False)
 
     def _look(self, pieces: list[str], is_all: bool) -> list[Event]:
-        before, heard = self._before, "".join(pieces)
+        before, heard = self._before, whole_characters("".join(pieces))
+        if is_all and MIN_ECHO // 4 <= len(heard) < len(before.asked_for) and before.asked_for.startswith(heard):
+            self._heard, self._ended_in_echo = None, True
+            return []
         length = echo_length(before.text, heard, asked_for=before.asked_for, is_all=is_all) if heard else 0
         if length == 0:
             length = leading_spaces(before.withheld, heard, is_all)

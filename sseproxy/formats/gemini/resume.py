@@ -7,13 +7,14 @@ from sseproxy.core.jsontext import Json, present
 from sseproxy.formats.gemini.classify import unwrapped
 from sseproxy.formats.gemini.dialect import camel_case
 from sseproxy.formats.interfaces import plain
-from sseproxy.formats.splicing import Splicer, lowered
+from sseproxy.formats.splicing import CUT_SHORT, Splicer, lowered
 
 
 class GeminiSplicer(Splicer):
     def __init__(self) -> None:
         super().__init__()
         self._head: Json = {}
+        self._has_called = False
 
     def read(self, data: Json) -> None:
         data = unwrapped(data)
@@ -26,7 +27,12 @@ class GeminiSplicer(Splicer):
                 (self.thoughts if part.get("thought") else self.texts).append(part.get("text") or "")
 
     def splice(self, data: Json) -> list[Json]:
-        return [unwrapped(data) | self._head]
+        data = unwrapped(data)
+        parts = [part for candidate in data.get("candidates") or () for part in candidate["content"]["parts"]]
+        if not self._has_called and (call := next((part for part in parts if "functionCall" in part), None)):
+            self._has_called = True
+            call.setdefault("thoughtSignature", CUT_SHORT)  # Gemini wants one back, and gets its own stand-in for this
+        return [data | self._head]
 
     @staticmethod
     def is_constrained(fields: Mapping[str, Any]) -> bool:

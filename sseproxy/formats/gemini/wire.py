@@ -73,6 +73,10 @@ class GeminiWire(Wire):
             route=parts,
         )
 
+    def output_limit(self, fields: Fields) -> int:
+        config = _generation_config(fields)[1]
+        return max(count(config, "maxOutputTokens"), count(config, "max_output_tokens"))
+
     def cap_output(self, body: Json, cap: int | None, quirks: Quirks) -> None:
         field, config = _generation_config(body) if cap else ("", {})
         for name in ("maxOutputTokens", "max_output_tokens"):

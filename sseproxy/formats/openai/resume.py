@@ -8,6 +8,7 @@ from sseproxy.formats.interfaces import plain
 from sseproxy.formats.splicing import Splicer, lowered
 
 _REASONING = ("reasoning_content", "reasoning", "reasoning_text")
+_LIMITS = ("max_tokens", "max_completion_tokens")
 _OTHER_OUTPUT = ("refusal", "tool_calls", "function_call", "audio", "images", "annotations", "executed_tools")
 
 
@@ -37,6 +38,8 @@ class ChatSplicer(Splicer):
         deltas = [choice["delta"] for choice in data["choices"]]
         if self._has_role and any(delta.get("role") and not any(without(delta, "role").values()) for delta in deltas):
             return []
+        for note in (each["url_citation"] for delta in deltas for each in delta.get("annotations") or ()):
+            note |= {name: note[name] + sum(map(len, self.texts)) for name in ("start_index", "end_index")}
         return [data | self._head]
 
     @staticmethod
@@ -52,8 +55,13 @@ class ChatSplicer(Splicer):
 
     @staticmethod
     def extended(fields: Mapping[str, Any], text: str, instruction: str | None, used: int) -> Json:
-        messages = [*plain(fields["messages"]), {"role": "assistant", "content": text}]
+        *earlier, last = plain(fields["messages"])
+        if last["role"] == "assistant" and isinstance(last.get("content"), str):  # the client's own prefill
+            messages = [*earlier, last | {"content": last["content"] + text}]
+        else:
+            messages = [*earlier, last, {"role": "assistant", "content": text}]
+        changed: Json = {name: lowered(plain(fields[name]), used) for name in _LIMITS if name in fields}
         if instruction:
-            messages.append({"role": "user", "content": instruction})
-        names = [name for name in ("max_tokens", "max_completion_tokens") if name in fields]
-        return {"messages": messages} | {name: lowered(plain(fields[name]), used) for name in names}
+            messages[-1:] = without(messages[-1], "prefix", "partial"), {"role": "user", "content": instruction}
+            changed |= {"continue_final_message": None, "add_generation_prompt": None}
+        return changed | {"messages": messages}

@@ -12,7 +12,7 @@ from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Fields, Json
 from sseproxy.core.quirks import Quirks
 from sseproxy.formats.ids import SHORT_ID, digest
-from sseproxy.formats.interfaces import VERSION, ClientRequest, Wire, plain, value_of
+from sseproxy.formats.interfaces import VERSION, ClientRequest, Wire, count, plain, value_of
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _REASONING_CONTENT = re.compile(b'"reasoning_content"')
@@ -84,6 +84,10 @@ class ChatWire(OpenAIWire):
                 if any(isinstance(shape, _Shape) and shape.is_borrowed() for shape in shapes):
                     return self.name
         return None
+
+    def output_limit(self, fields: Fields) -> int:
+        newer = count({"limit": plain(fields.get("max_completion_tokens"))}, "limit")
+        return max(super().output_limit(fields), newer)
 
     def cap_output(self, body: Json, cap: int | None, quirks: Quirks) -> None:
         if quirks.max_tokens_field != self.limit_field and self.limit_field in body:

@@ -14,7 +14,7 @@ class Keyring:
     """Making one raises a `ConfigError` if a provider needs an extra that is not installed."""
 
     def __init__(self, config: Config) -> None:
-        self._keys = config.secrets
+        self._keys, self._configured = config.secrets, worth_hiding(config.secrets.values())
         self._google: GoogleToken | None = None  # there is one account, so its providers share a token
         logins = {name: self._login(name, each, config) for name, each in config.providers.items()}
         self._logins = {name: login for name, login in logins.items() if login}
@@ -29,7 +29,7 @@ class Keyring:
     def secrets(self) -> tuple[str, ...]:
         """All that must be kept out of errors, headers and captures at this moment."""
         tokens = [secret for login in self._logins.values() for secret in login.secrets()]
-        return worth_hiding([*self._keys.values(), *tokens])
+        return worth_hiding([*self._configured, *tokens]) if tokens else self._configured
 
     def _login(self, name: str, provider: Provider, config: Config) -> Credentials | None:
         timeout = config.server.connect_timeout
