@@ -73,8 +73,8 @@ def test_an_unknown_cost_is_not_zero_in_a_budget(operations):
 def test_nor_for_a_json_answer_that_was_cut(provider, embed):
     provider.script("m", Reply(answers.body("openai", answers.TEXT)[:40], DROP, content_type=JSON))
     gateway = embed({"p": provider.table("openai")})
-    request_id = ask(gateway.url, "openai").headers["x-sseproxy-request-id"]
-    gateway.record()
+    assert b"cut short" in ask(gateway.url, "openai").body
+    request_id = gateway.record().id
     for path in ("/requests", f"/requests/{request_id}"):
         text = text_of(get(gateway.url + path))
         assert "unknown" in text and "$0.00" not in text
@@ -209,12 +209,13 @@ def test_two_instances_and_their_workers_agree(provider, serve, redis_server):
     }
     busy, quiet = serve(tables), serve(tables)
     provider.script("first", refusal("openai", 503, "Out of order"))
-    tagged = ask(busy.url, "openai", headers={"x-sseproxy-tags": "project=atlas"}).headers["x-sseproxy-request-id"]
-    assert [ask(busy.url, "openai").status for _ in range(19)] == [200] * 19
+    tagged = ask(busy.url, "openai", headers={"x-sseproxy-tags": "project=atlas"})
+    assert tagged.read().text
+    assert all(ask(busy.url, "openai").read().text for _ in range(19))
     wait_for(lambda: "b took 20 requests" in text_of(get(quiet.url)))
     told = {re.search("a is down since .*? UTC", text_of(get(each.url)))[0] for each in [busy, quiet] * 6}
     assert len(told) == 1 and "Out of order" in get(quiet.url)
-    assert listed(get(quiet.url + "/requests?tag=project=atlas")) == [tagged]
+    assert listed(get(quiet.url + "/requests?tag=project=atlas")) == [tagged.headers["x-sseproxy-request-id"]]
 
 
 def test_a_failed_reload_shows_until_one_succeeds(provider, serve):

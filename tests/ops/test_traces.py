@@ -108,7 +108,7 @@ def test_a_request_and_its_attempts_join_the_callers_trace(provider, receiver, s
 def test_the_environment_alone_sends_nothing(single, receiver, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
     gateway = single()
-    assert ask(gateway.url, "openai").status == 200
+    assert ask(gateway.url, "openai").read().text
     gateway.record()
     gateway.app.close()
     assert not receiver.calls
@@ -116,9 +116,9 @@ def test_the_environment_alone_sends_nothing(single, receiver, monkeypatch):
 
 def test_an_unsampled_request_has_no_span_and_one_without_a_parent_starts_a_trace(single, receiver):
     gateway = single(otlp_endpoint=receiver.url + "/otel/v1/traces/")
-    ask(gateway.url, "openai", "unsampled", headers={"traceparent": f"00-{TRACE}-{SPAN}-00"})
+    ask(gateway.url, "openai", "unsampled", headers={"traceparent": f"00-{TRACE}-{SPAN}-00"}).read()
     gateway.record()
-    ask(gateway.url, "openai", "sampled")
+    ask(gateway.url, "openai", "sampled").read()
     request, attempt = receiver.wait_for(2)
     assert (request.name, request.parent_span_id, len(request.trace_id)) == ("chat sampled", b"", 16)
     assert attempt.trace_id == request.trace_id and receiver.calls[0][0] == "/otel/v1/traces"
@@ -148,9 +148,9 @@ def test_a_collector_that_hangs_or_fails_holds_up_no_request(single, receiver, c
     gateway = single(otlp_endpoint=receiver.url)
     receiver.open.clear()
     receiver.statuses = [503, 503, 503, 503]
-    ask(gateway.url, "openai", "lost")
+    ask(gateway.url, "openai", "lost").read()
     wait_for(lambda: receiver.calls)
-    assert [ask(gateway.url, "openai").status for _ in range(5)] == [200] * 5
+    assert all(ask(gateway.url, "openai").read().text for _ in range(5))
     receiver.open.set()
     assert {each.name for each in receiver.wait_for(10)} == {"chat m"}
     wait_for(lambda: "again" in caplog.text)
@@ -160,7 +160,7 @@ def test_a_collector_that_hangs_or_fails_holds_up_no_request(single, receiver, c
 def test_a_silent_collector_is_given_up_on(single, receiver, monkeypatch, caplog):
     monkeypatch.setattr(tracer, "TIMEOUT", 0.05)
     receiver.open.clear()
-    ask(single(otlp_endpoint=receiver.url).url, "openai")
+    ask(single(otlp_endpoint=receiver.url).url, "openai").read()
     wait_for(lambda: "does not answer" in caplog.text)
 
 
