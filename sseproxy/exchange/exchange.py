@@ -18,7 +18,7 @@ from sseproxy.exchange.caller import Caller, ClientLeft
 from sseproxy.exchange.observer import Observer
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.pump import Pump, Source
-from sseproxy.exchange.recording import MAX_RECORDED_TEXT, with_outcomes
+from sseproxy.exchange.recording import MAX_RECORDED_TEXT, with_outcomes, without_key
 from sseproxy.formats.interfaces import ClientRequest, Format
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.plan import ReplyPlan
@@ -129,6 +129,8 @@ class Exchange:
                 pump.close()
         finally:
             record = with_outcomes(record, [pump.outcome() for pump in self._pumps], self._began, self._secrets)
+            for key in self.caller.keys:
+                record = without_key(record, key)
             observers, self.observers = self.observers, []  # they may refer back to this exchange
             for observer in observers:
                 observer.finished(record)
@@ -170,14 +172,6 @@ class Exchange:
         last_write_failed = self.caller.has_left and not self._delivered
         return "abandoned" if self.stream.ending is None or last_write_failed else "clean"
 
-    def _cleaned(self, text: str | None) -> str | None:
-        """Some clients send their key as the user's id, or by mistake as the model."""
-        if not text:
-            return None
-        for key in self.caller.keys:
-            text = text.replace(key, "[redacted]")
-        return text[:MAX_RECORDED_TEXT]
-
     def _own_record(self) -> Record:
         return Record(
             id=self.id,
@@ -186,15 +180,15 @@ class Exchange:
             operation=self.asked.operation,
             stream=self.asked.stream,
             key=self.key,
-            model=self._cleaned(self.asked.model),
+            model=self.asked.model[:MAX_RECORDED_TEXT] or None,
             first_choice=self.first_choice,
             local=self.local,
             status=self.status or CLIENT_LEFT,
             ending=self._ending(),
-            error=self._cleaned(self._error.message if self._error else None),
-            tags={name: self._cleaned(value) or "" for name, value in self.attribution.tags.items()},
-            user=self._cleaned(self.attribution.user),
-            caller_request_id=self._cleaned(self.attribution.caller_request_id),
+            error=self._error.message[:MAX_RECORDED_TEXT] if self._error else None,
+            tags=self.attribution.tags,
+            user=self.attribution.user,
+            caller_request_id=self.attribution.caller_request_id,
             first_output_seconds=self._first_output_seconds,
             seconds=time.monotonic() - self._began,
         )

@@ -10,6 +10,7 @@ from sseproxy.routing.router import Target
 
 MAX_RECORDED_TEXT = 500
 MAX_DROPPED = 100
+_CALLERS_WORDS = ("model", "target", "error", "user", "caller_request_id")
 
 Secrets = Callable[[], tuple[str, ...]]
 
@@ -38,6 +39,19 @@ def with_outcomes(record: Record, outcomes: list[Outcome], began: float, secrets
         tokens=_total([each.tokens for each in outcomes if each.tokens]),
         tokens_partial=any(each.tokens_partial for each in outcomes),
     )
+
+
+def without_key(record: Record, key: str) -> Record:
+    """Some clients send their own key as the user's id, or by mistake as the model."""
+    if key not in f"{record.model} {record.user} {record.caller_request_id} {record.tags}":
+        return record
+
+    def cleaned(text: str) -> str:
+        return text.replace(key, "[redacted]")
+
+    texts = {name: cleaned(text) for name in _CALLERS_WORDS if (text := getattr(record, name))}
+    attempts = [replace(each, model=cleaned(each.model)) for each in record.attempts]
+    return replace(record, **texts, attempts=attempts, tags={name: cleaned(text) for name, text in record.tags.items()})
 
 
 def _attempt(outcome: Outcome, target: Target, request_began: float, secrets_now: Secrets) -> Attempt:

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from sseproxy.core.jsontext import Json
 from sseproxy.core.record import Record
 from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.observer import Observer
@@ -53,6 +54,7 @@ class CaptureFile(Struct, kw_only=True):
     client_in: Body
     calls: list[CapturedCall]
     client_out: Body
+    echoed: Json = {}
 
 
 class Capture(Observer):
@@ -96,6 +98,7 @@ class Capture(Observer):
             array=asked.array,
             wants_usage=asked.wants_usage,
             choices=asked.choices,
+            echoed=asked.echoed,
             client_in=self._body(self._client_in),
             calls=calls,
             client_out=self._body(self._client_out),

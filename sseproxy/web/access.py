@@ -10,7 +10,7 @@ from werkzeug import Request
 
 from sseproxy.config import Config
 from sseproxy.config.schema import ClientKey
-from sseproxy.core.errors import CallerError, ConfigError, GatewayError
+from sseproxy.core.errors import CallerError, ConfigError, GatewayError, worth_hiding
 from sseproxy.core.patterns import matches
 from sseproxy.state.keys.directory import Directory
 
@@ -52,9 +52,7 @@ class Access:
 
     def key_of(self, request: Request, *, from_browser: bool = False) -> str | None:
         """The name of the caller's key, or None if none is needed."""
-        key = self.keys.find(
-            offered := offered_keys(request, from_browser)
-        )  # first, since it may find the very first key
+        key = self.keys.find(offered := _offered(request, from_browser))  # first, since it may find the very first key
         if not self.keys.needed:
             self.guard(request)
             return None
@@ -67,6 +65,11 @@ class Access:
         if state == "revoked":
             raise _unauthorized("The API key has been revoked.")
         return key.name
+
+    def valid_keys(self, request: Request) -> tuple[str, ...]:
+        """Only these are hidden. Hiding any word that a caller offers would let it blot out the name that is priced."""
+        offered = _offered(request, from_browser=False)
+        return worth_hiding(offered if len(offered) == 1 else [each for each in offered if self.keys.find([each])])
 
     def settings(self, name: str) -> ClientKey:
         if (key := self.keys.named(name)) is None:  # the store was replaced a moment ago
@@ -104,7 +107,7 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def offered_keys(request: Request, from_browser: bool) -> list[str]:
+def _offered(request: Request, from_browser: bool) -> list[str]:
     """A browser adds Basic credentials by itself, so they never spend."""
     environ = request.environ
     offered = [request.args.get("key") if request.query_string else None, *map(environ.get, _KEY_HEADERS)]

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from werkzeug import Request, Response
 
 from sseproxy.config import Config
-from sseproxy.core.errors import worth_hiding
 from sseproxy.core.record import Record
 from sseproxy.exchange import stages
 from sseproxy.exchange.attribution import Attribution, request_id_of, tags_of
@@ -28,7 +27,7 @@ from sseproxy.server.host import Drain
 from sseproxy.state.responses.stage import StoredResponses
 from sseproxy.upstream import threads
 from sseproxy.web import budgets, intake, pages, paths, views
-from sseproxy.web.access import Access, offered_keys
+from sseproxy.web.access import Access
 from sseproxy.web.hooks import Incoming, vet
 from sseproxy.web.responding import respond, watch_client
 from sseproxy.web.slots import Slots
@@ -109,7 +108,7 @@ class Gateway:
                 raise pages.no_route(request)
             exchange.attribution = replace(exchange.attribution, tags=tags_of(caller.header))
             if key:  # before the body, so that a key which is past its limit holds nothing
-                caller.keys = worth_hiding(offered_keys(request, from_browser=False))
+                caller.keys = access.valid_keys(request)
                 self._admit(exchange, key, access)
             fields, read = intake.read_request(request, exchange, route, model_in_path, self._slots.take(exchange))
             if key:

@@ -8,7 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 from werkzeug import Request
 
-from sseproxy.core.errors import CallerError, bad_request
+from sseproxy.core.errors import CallerError
 from sseproxy.core.jsontext import Fields, dumps
 from sseproxy.core.signatures import MARK
 from sseproxy.exchange.attribution import user_of
@@ -58,8 +58,6 @@ def read_request(
 
 def check_model(exchange: Exchange, key: str, access: Access, router: Router) -> None:
     asked = exchange.asked
-    if any(secret in asked.model for secret in exchange.caller.keys):
-        raise bad_request("model", "holds your API key.")
     if not access.may_use(key, router.without_selector(asked.model)):
         raise CallerError(403, f"This key may not use the model `{asked.model[:500]}`.", param="model")
     # Servers written in Go read `Model` as `model`, which would also dodge the price.

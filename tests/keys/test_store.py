@@ -44,7 +44,7 @@ def test_a_file_of_version_1_opens(site):
 
 
 def test_a_redis_hash_of_version_1_opens(on_redis, redis_server):
-    redis_server.client().hset("sseproxy:keys", mapping=json.loads((HERE / "keys-version-1.json").read_text()))
+    redis_server.client().hset("sseproxy:client-keys", mapping=json.loads((HERE / "keys-version-1.json").read_text()))
     assert_opens_version_1(on_redis)
 
 
@@ -66,7 +66,7 @@ def test_a_file_that_cannot_be_understood_lets_nobody_in_and_is_left_alone(site,
 
 
 def test_a_newer_format_in_redis_is_refused(on_redis, redis_server):
-    redis_server.client().hset("sseproxy:keys", ":version", 2)
+    redis_server.client().hset("sseproxy:client-keys", ":version", 2)
     assert "upgrade sseproxy" in on_redis.run("keys add laptop").stderr
 
 

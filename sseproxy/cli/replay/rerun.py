@@ -58,6 +58,7 @@ def replay(capture: CaptureFile, call: CapturedCall) -> tuple[Record, bytes]:
         array=capture.array,
         wants_usage=capture.wants_usage,
         choices=capture.choices,
+        echoed=capture.echoed,
     )
     exchange.accept(asked)
     translation = Translation({})

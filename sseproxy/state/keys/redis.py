@@ -12,7 +12,7 @@ from sseproxy.ops.ledger.redis_connection import RedisConnection
 from sseproxy.state.keys.store import VERSION, Change, KeyStoreError, StoredKey, check_version
 
 # One hash holds all, so that Redis cannot lose or restore a part of it. No key's name begins with a colon.
-HASH, VERSION_FIELD, REVISION_FIELD = "sseproxy:keys", ":version", ":revision"
+HASH, VERSION_FIELD, REVISION_FIELD = "sseproxy:client-keys", ":version", ":revision"
 
 _decode = msgspec.json.Decoder(StoredKey).decode
 
