@@ -41,6 +41,7 @@ class Worker:
         ({"waited": 0.0002, "queueing": True}, False),
         ({"reads": 0, "open_requests": 500}, False),
         ({"reads": 200, "requests": 20, "queueing": True}, False),
+        ({"reads": 250, "open_requests": 500, "queueing": True}, False),
         ({"windows": 2}, False),
     ],
     ids=[
@@ -51,6 +52,7 @@ class Worker:
         "on time",
         "silent",
         "a burst",
+        "slow streams",
         "a hiccup",
     ],
 )
@@ -60,7 +62,7 @@ def test_only_many_streams_that_keep_each_other_waiting_saturate_a_worker(load, 
 
 def test_a_slow_turn_of_the_loop_counts_double_but_decides_nothing_alone():
     worker = Worker()
-    worker.now += 5
+    worker.now += 0.2
     assert [worker.run(1), worker.run(1)] == [False, True]
 
 
