@@ -76,24 +76,28 @@ def gateway(location, keys, targets=1):
                 served.__exit__()
 
 
-def keys(location, options):
-    """The gateways take turns, so that a change in the machine's speed reaches all of them."""
-    setups = {"no keys, 1 target": (0, 1), f"{KEYS:,} keys, 1 target": (KEYS, 1)}
-    setups[f"{KEYS:,} keys, {TARGETS} targets"] = (KEYS, TARGETS)
-    costs = {name: [] for name in setups}
+def cpu_per_request(location, setups):
+    """Of fresh gateways, since one process may be slower than the next. They take turns, since the machine may too."""
     with ExitStack() as stack:
-        gateways = {name: stack.enter_context(gateway(location(), *setup)) for name, setup in setups.items()}
-        trees = {name: Tree(served.process.pid) for name, (served, _) in gateways.items()}
-        for _ in range(options.rounds + 1):
-            before = {name: tree.cpu() for name, tree in trees.items()}
-            for first in range(0, KEYS, TURN):
-                for _, call in gateways.values():
+        gateways = [stack.enter_context(gateway(location(), *setup)) for setup in setups]
+
+        def work(requests):
+            for first in range(0, requests, TURN):
+                for _, call in gateways:
                     for number in range(first, first + TURN):
                         call(number)
             time.sleep(2.5)  # for the last rows and their index
-            for name, tree in trees.items():
-                costs[name].append((tree.cpu() - before[name]) / KEYS)
-    medians = {name: statistics.median(each[1:]) for name, each in costs.items()}
+            return [Tree(served.process.pid).cpu() for served, _ in gateways]
+
+        warm = work(TURN)
+        return [(after - before) / KEYS for before, after in zip(warm, work(KEYS), strict=True)]
+
+
+def keys(location, options):
+    setups = {"no keys, 1 target": (0, 1), f"{KEYS:,} keys, 1 target": (KEYS, 1)}
+    setups[f"{KEYS:,} keys, {TARGETS} targets"] = (KEYS, TARGETS)
+    rounds = [cpu_per_request(location, setups.values()) for _ in range(options.rounds)]
+    medians = dict(zip(setups, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     print("CPU per request, for keys that have all four limits")
     for name, cost in medians.items():
         print(f"  {name:<38}{cost * 1e6:6.0f} µs  {cost / next(iter(medians.values())):.2f} times")
@@ -109,7 +113,7 @@ def rows(location, options):
         print(f"{options.rows:,} rows")
         report("finding a row by its id", lambda: find(ledger, "vendor-7")[0])
         report("two common filters that never meet", lambda: search(ledger, Filter(key="key0", provider="p1"), 25))
-    print(f"  {'size per row':<38}{size_of(place) / options.rows:6.0f} bytes")
+    print(f"  {'size per row':<42}{size_of(place) / options.rows:6.0f} bytes")
     for words in "--version", "show ticket-7", "usage --by day", "usage --by model", "usage --by tag:project":
         where = [] if words == "--version" else ["--ledger", str(place)]
         command = [sys.executable, "-m", "sseproxy", *words.split(), *where]
@@ -161,7 +165,7 @@ def seconds(action):
 
 
 def report(what, action):
-    print(f"  {what:<38}{min(seconds(action) for _ in range(3)) * 1e3:6.0f} ms")
+    print(f"  {what:<42}{min(seconds(action) for _ in range(3)) * 1e3:6.0f} ms")
 
 
 def main():
@@ -169,7 +173,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--redis", action="store_true", help="use a redis-server that this starts")
     options = parser.parse_args()
     for name in [options.part] if options.part else parts:
