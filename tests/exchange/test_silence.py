@@ -1,5 +1,6 @@
 """Keep-alives and time-outs."""
 
+import json
 import threading
 
 import pytest
@@ -122,3 +123,11 @@ def test_a_connection_that_is_never_completed_times_out(embed):
     with silent_server() as server:
         response = ask(embed({"p": table_for(server, "https")}, connect_timeout=SHORT).url, "openai")
         assert response.status == 504 and "could not be reached (timed out)" in response.read().error
+
+
+def test_a_slow_responses_stream_still_repeats_the_request_at_its_end(provider, single):
+    frames, heard = answers.stream("openai"), threading.Event()
+    provider.script("m", Reply(*frames.cut, heard, *frames.finish, *frames.terminator))
+    response = ask(single().url, "responses", stream=True, instructions="Be brief.")
+    heard.set()
+    assert json.loads(events(response.body)[-1][1])["response"]["instructions"] == "Be brief."

@@ -31,6 +31,7 @@ class ResponsesWriter(Writer):
             "usage": None,
         }
         self._started = self._forwarding = False
+        self._echo: Json = {}
         self._number = -1
         self._output: list[Json] = []
         self._deltas: tuple[str, Json] | None = None  # the name and place of the open channel's deltas
@@ -53,6 +54,7 @@ class ResponsesWriter(Writer):
             return self._open(channels(item, len(self._output))[0])
         if isinstance(event, Start):
             self._started = True
+            self._echo = echo(self.asked, whole=True)  # the request is let go at the first output
             self._response |= echo(self.asked, whole=False) | present(id=event.id, model=event.model)
             return self._event("created", response=self._response) + self.keepalive()
         item = self._item(event.part, len(self._output))
@@ -98,7 +100,7 @@ class ResponsesWriter(Writer):
         return echo(self.asked, whole=False) | self._response
 
     def _finished(self, finish: Finish, output: list[Json]) -> Json:
-        return self._response | echo(self.asked, whole=True) | outcome(finish, output)
+        return self._response | (self._echo or echo(self.asked, whole=True)) | outcome(finish, output)
 
     def _item(self, part: Part, index: int) -> Json:
         return item_of(part, f"{self.asked.id}_{index}")
