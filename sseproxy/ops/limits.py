@@ -93,7 +93,8 @@ class Limits:
     def warn_of_unpriced(self, row: Row) -> None:
         for attempt in row.attempts if row.usd is None and row.key in self._in_dollars else ():
             is_new = attempt.target not in self._warned_of and len(self._warned_of) < MAX_WARNINGS
-            if is_new and attempt.tokens and attempt.usd is None:
+            estimate_was_free = attempt.estimate and row.charged and not row.charged.usd
+            if is_new and attempt.usd is None and (attempt.tokens or estimate_was_free):
                 self._warned_of.add(attempt.target)
                 log.warning("%r has no price, so no budget in dollars counts it; add it to [prices]", attempt.target)
 

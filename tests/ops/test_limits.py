@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 import pytest
 
 from sseproxy.core.errors import ApiError
+from sseproxy.core.record import Attempt
 from sseproxy.ops.ledger.interface import ledger_at
 from sseproxy.ops.ledger.totals import DAY
-from tests.ops.samples import admit, admitted, config, record, row
+from tests.ops.samples import TOKENS, admit, admitted, config, record, row
 
 LIMITS = [
     {"requests_per_minute": 10},
@@ -66,6 +67,14 @@ def test_an_unpriced_model_spends_no_dollars_and_is_reported_once(operations, ca
     ops = operations(False, usd_per_month=0.01, tokens_per_day=600)
     assert admitted(ops, 9, provider="unpriced") == 5
     assert caplog.text.count("'unpriced/m' has no price") == 1
+
+
+@pytest.mark.parametrize(("provider", "warnings"), [("unpriced", 1), ("paid", 0)])
+def test_an_estimate_that_has_no_price_is_reported_too(operations, caplog, provider, warnings):
+    ops = operations(False, usd_per_day=1)
+    assert admitted(ops, 1, tokens=None, attempts=[Attempt(provider=provider, model="m", estimate=TOKENS)]) == 1
+    ops.close()
+    assert caplog.text.count("has no price") == warnings
 
 
 def test_a_new_limit_counts_what_was_spent_before_it(operations, file):
