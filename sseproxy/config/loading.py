@@ -19,7 +19,6 @@ from sseproxy.config.schema import ClientKey, Model, Price, Provider, Server
 from sseproxy.config.tables import as_table, refuse_unknown, typed
 from sseproxy.config.variables import read_text, variables
 from sseproxy.core.errors import ConfigError
-from sseproxy.formats.registry import PROVIDER_FORMATS
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
@@ -103,6 +102,8 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
 
 
 def provider_entry(name: str, table: Any) -> Provider:
+    from sseproxy.formats.registry import PROVIDER_FORMATS  # slow to load, and commands such as `show` need none
+
     where = f"providers.{name}"
     if not re.fullmatch(r"[\w.-]+", name):
         raise ConfigError(f"{where}: name a provider with letters, digits, '.', '_' and '-' only")

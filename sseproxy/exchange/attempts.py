@@ -25,7 +25,7 @@ def from_targets(exchange: Exchange, backends: Backends) -> Iterator[bytes]:
     exchange.first_choice = route.first_choice
     if exchange.reserve:
         exchange.reserve(exchange, route.targets[0])
-    exchange.stream = stream_for(route, exchange.client, exchange.asked, exchange.server.max_folded_bytes)
+    exchange.stream = stream_for(route, exchange.stream, exchange.server.max_folded_bytes)
     targets, overflow = route.targets, route.overflow
     waiting = deque(targets)
     failure: ApiError | None = None

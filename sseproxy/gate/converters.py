@@ -10,8 +10,7 @@ from sseproxy.core.jsontext import Json, dumps
 from sseproxy.core.model import Part, Thinking
 from sseproxy.formats.failures import read_failure
 from sseproxy.formats.interfaces import Classifier, Writer
-from sseproxy.formats.sequencer import MISSHAPEN as MISSHAPEN
-from sseproxy.formats.sequencer import Sequencer
+from sseproxy.formats.sequencer import MISSHAPEN, Sequencer
 from sseproxy.framing import sse
 from sseproxy.framing.frame import Frame, Shape
 from sseproxy.gate.audit import CallAudit

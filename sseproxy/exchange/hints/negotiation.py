@@ -10,7 +10,7 @@ from sseproxy.core.jsontext import Json, without
 from sseproxy.exchange.hints import kinds
 from sseproxy.exchange.hints.kinds import BETA, CACHE_MARKS, HINTS_BY_FIELD, PAST_SIGNED, PAST_TEXT, SETTINGS
 from sseproxy.exchange.hints.refusals import changes_for, complaints_in
-from sseproxy.gate.converters import MISSHAPEN
+from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.gate.plan import ReplyPlan
 from sseproxy.routing.lessons import Lesson, Lessons
 from sseproxy.routing.router import Target
@@ -125,6 +125,9 @@ class Hints:
         return kinds.with_setting(body, fields, new, self._own)
 
     def _without_betas(self, body: Json, headers: dict[str, str], client_betas: str) -> Json:
+        if _BETA_HEADER not in headers and _BETA_FIELD not in body:
+            self._betas = []
+            return body
         in_body = body.get(_BETA_FIELD) if isinstance(body.get(_BETA_FIELD), list) else None
         flags = in_body or re.findall(r"[^\s,]+", headers.get(_BETA_HEADER, ""))
         passed_through = [] if in_body or self._translated else re.findall(r"[^\s,]+", client_betas)

@@ -20,9 +20,10 @@ from sseproxy.providers.profiles import profile_for
 from sseproxy.routing.router import Route, Target
 
 
-def stream_for(route: Route, client: Format, asked: ClientRequest, limit: int) -> ClientStream:
+def stream_for(route: Route, usual: ClientStream, limit: int) -> ClientStream:
+    client, asked = usual.client, usual.asked
     if route.on_cut == "error" or not (route.max_resumes and asked.stream and asked.operation == "generate"):
-        return ClientStream(client, asked)
+        return usual
     if route.on_cut == "continue" and asked.choices == 1 and not _is_constrained(client, asked):
         return LiveStream(client, asked, limit)
     return HeldStream(client, asked, limit)

@@ -9,7 +9,7 @@ import msgspec
 from sseproxy.core.errors import bad_answer
 from sseproxy.core.jsontext import dumps, loads, without
 from sseproxy.formats.failures import read_failure
-from sseproxy.gate.converters import MISSHAPEN
+from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.operations.batches import Batches
 from sseproxy.operations.embeddings.clients import Wanted
 from sseproxy.operations.embeddings.providers import Embedder
