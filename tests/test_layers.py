@@ -89,7 +89,10 @@ def test_the_public_names():
 
 
 def test_commands_that_serve_nothing_load_no_web_library(tmp_path):
-    loaded = run_python("-c", "import sys, sseproxy.cli.main; print(*sys.modules)", folder=tmp_path).stdout.split()
+    code = (
+        "import sys; from sseproxy.cli.main import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
+    )
+    loaded = run_python("-c", code, folder=tmp_path).stdout.split()
     assert "sseproxy.cli.usage" in loaded and not {"werkzeug", "requests"} & set(loaded)
 
 

@@ -1,20 +1,33 @@
-"""The command line. Each command imports what only it needs when it runs, so that `--help` stays quick."""
+"""The command line. Only the command that runs is imported, so that one such as `show` starts quickly."""
+
+from pkgutil import resolve_name
 
 import click
 
-from sseproxy.cli.demo.command import demo
-from sseproxy.cli.keys import keys
-from sseproxy.cli.litellm.command import import_litellm
-from sseproxy.cli.probe.command import check
-from sseproxy.cli.replay.command import replay
-from sseproxy.cli.serve import serve
-from sseproxy.cli.show import show
-from sseproxy.cli.usage import usage
-from sseproxy.cli.validate import validate
 from sseproxy.core.version import __version__
 
+_COMMANDS = {
+    "check": "probe.command:check",
+    "demo": "demo.command:demo",
+    "import-litellm": "litellm.command:import_litellm",
+    "keys": "keys:keys",
+    "replay": "replay.command:replay",
+    "serve": "serve:serve",
+    "show": "show:show",
+    "usage": "usage:usage",
+    "validate": "validate:validate",
+}
 
-@click.group(commands=[serve, validate, import_litellm, keys, demo, check, usage, show, replay])
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return resolve_name(f"sseproxy.cli.{_COMMANDS[cmd_name]}") if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_Commands)
 @click.version_option(__version__, prog_name="sseproxy")
 def main() -> None:
     """An LLM gateway whose answers end the way the client expects, exactly once."""
