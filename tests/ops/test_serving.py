@@ -138,7 +138,7 @@ def test_a_hostile_model_name_stays_text_everywhere(start, file):
     table = run_sseproxy("usage", "--ledger", file, "--by=model", "--csv", folder=file.parent).stdout
     assert {f"'{script}", f"'{formula}"} <= {row["model"] for row in csv.DictReader(table.splitlines())}
     gateway.stop()
-    assert gateway.log.count("\n") == 1 + len(HOSTILE)
+    assert gateway.log.count("\n") == 2 + len(HOSTILE)  # after the address, and the word on stored responses
     assert "\x1b" not in gateway.log + page + table
 
 
@@ -165,6 +165,7 @@ def test_a_mounted_gateway_links_under_its_prefix_and_writes_no_file(provider, t
     for path in "/llm", "/llm/":
         page = client.get(path).text
         assert "p/a-model" in page
-        assert re.findall('(?:href|src)="(?!#|data:)(.*?)"', page) == ["", "/llm/metrics"]
+        links = re.findall('(?:href|src|action)="(?!#|data:)(.+?)"', page)
+        assert "/llm/metrics" in links and all(link.startswith("/llm/") for link in links)
     assert metric(client.get("/llm/metrics").data, "requests_total") == 1
     assert not list(tmp_path.iterdir())

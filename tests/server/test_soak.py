@@ -53,7 +53,7 @@ def test_every_request_ends_once_and_nothing_leaks():
         with closing(sqlite3.connect(gateway.folder / "sseproxy.db")) as ledger:
             rows = Counter(model for [model] in ledger.execute("SELECT model FROM requests"))
 
-    assert [line for line in log.splitlines()[1:] if not RECORD.search(line)] == []
+    assert [line for line in log.splitlines()[2:] if not RECORD.search(line)] == []
     records = [record for record in RECORD.findall(log) if record[3] in seen]
     assert Counter(model for *_, model in records) == Counter(seen.keys())
     assert {model: rows[model] for model in seen} == Counter(seen.keys())
