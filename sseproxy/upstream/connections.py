@@ -13,6 +13,7 @@ from typing import Any
 from urllib3.connection import HTTPConnection
 
 MAX_IDLE_SECONDS = 60  # routers on the way forget idle connections without a word
+SWEEP_SECONDS = 10
 _CHUNK_FRAMING = 16  # bytes; enough for an HTTP chunk's size line and line ends
 
 _current: ContextVar["Lease"] = ContextVar("lease")
@@ -88,16 +89,12 @@ class _LeasedConnection(HTTPConnection):
     @property
     def is_connected(self) -> bool:
         """The pool asks this before it uses a connection again."""
-        _close_stale(look_at_all=False)
+        _sweeper.sweep(every=SWEEP_SECONDS)
         with self.handover:
             self.lease = lease = _current.get()
-            _idle.pop(self, None)
-        if lease.needs_new_connection or not self.sock:
-            return False
-        if not super().is_connected:
-            _close_stale(look_at_all=True)  # a provider that closed this one has probably closed others
-            return False
-        return True
+            since = _idle.pop(self, time.monotonic())
+        is_recent = time.monotonic() - since < MAX_IDLE_SECONDS
+        return is_recent and not lease.needs_new_connection and super().is_connected
 
     def close_if_stale(self, oldest: float) -> None:
         with self.handover:
@@ -106,6 +103,7 @@ class _LeasedConnection(HTTPConnection):
                 self.close()
 
     def connect(self) -> None:
+        _sweeper.sweep(every=SWEEP_SECONDS / 100)  # a provider that closed one connection may have closed them all
         self.lease = None
         super().connect()
 
@@ -119,13 +117,19 @@ class _LeasedConnection(HTTPConnection):
         super().request(*args, **kwargs)
 
 
-def _close_stale(look_at_all: bool) -> None:
+class _Sweeper:
     """urllib3 would keep a connection that is not asked for again for ever, even after the provider has closed it."""
-    oldest = time.monotonic() - MAX_IDLE_SECONDS
-    for connection, since in _idle.copy().items():
-        if since > oldest and not look_at_all:
-            return
-        connection.close_if_stale(oldest)
+
+    swept_at = 0.0
+
+    def sweep(self, every: float) -> None:
+        if (now := time.monotonic()) - self.swept_at >= every:
+            self.swept_at = now
+            for connection in _idle.copy():
+                connection.close_if_stale(now - MAX_IDLE_SECONDS)
+
+
+_sweeper = _Sweeper()
 
 
 @cache

@@ -100,6 +100,7 @@ def at_rest(gateway, provider, records, level):
     wait_for(lambda: gateway.log.count(" ending=") >= records, "every record")
     provider.close_connections()
     wait_for(lambda: not provider.connections, "the provider's connections to close")
+    time.sleep(0.2)  # the gateway looks for closed connections when it opens one, but not too often
     assert ask(gateway.url, "openai", "openai/rest").body
     if level:
         wait_for(lambda: all(map(int.__le__, holdings(gateway)[:2], level[:2])), f"a return to {level}")
