@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from urllib3.connection import HTTPConnection
+from urllib3.util import wait_for_read
 
 MAX_IDLE_SECONDS = 60  # routers on the way forget idle connections without a word
 SWEEP_SECONDS = 10
@@ -98,7 +99,7 @@ class _LeasedConnection(HTTPConnection):
 
     def close_if_stale(self, oldest: float) -> None:
         with self.handover:
-            if self in _idle and (_idle[self] <= oldest or not super().is_connected):
+            if self in _idle and (_idle[self] <= oldest or _has_hung_up(self.sock)):
                 del _idle[self]
                 self.close()
 
@@ -115,6 +116,13 @@ class _LeasedConnection(HTTPConnection):
         lease.take(self)
         self.timeout = None  # it was for connecting; a long upload is timed like any other wait for output
         super().request(*args, **kwargs)
+
+
+def _has_hung_up(idle: socket.socket | None) -> bool:
+    try:
+        return idle is None or wait_for_read(idle, timeout=0)
+    except (OSError, ValueError):  # its pool is being closed on another thread
+        return True
 
 
 class _Sweeper:

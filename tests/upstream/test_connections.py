@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 import sseproxy
+from sseproxy.upstream import connections
 from tests.support import answers
 from tests.support.client import ask
 from tests.support.environment import made_up_key, wait_for
@@ -115,6 +116,15 @@ def test_a_connection_that_was_idle_for_long_is_not_used_again(provider, single,
     gateway = single()
     assert ask_and_settle(gateway)[0].stop and ask_and_settle(gateway)[0].stop
     assert len({call.peer_port for call in provider.calls}) == 2
+
+
+def test_an_idle_connection_that_closes_while_it_is_looked_at_fails_no_other_call(provider, single, monkeypatch):
+    assert ask_and_settle(single())[0].stop
+    for connection in list(connections._idle):
+        if connection.sock:
+            connection.sock.close()  # as when another thread is halfway through closing that gateway
+    monkeypatch.setattr(connections, "SWEEP_SECONDS", 0)
+    assert ask_and_settle(single())[0].stop
 
 
 FORKING = """
