@@ -1,7 +1,6 @@
 """Gets a request its answer: from the first target that gives one."""
 
 from collections import deque
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -9,7 +8,7 @@ from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.jsontext import dumps
 from sseproxy.exchange.backends import Backends
 from sseproxy.exchange.calls import call_target, note_health
-from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.exchange import Answer, Exchange
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.pump import Source
 from sseproxy.exchange.resume.policy import resume, stream_for
@@ -20,7 +19,7 @@ from sseproxy.routing.router import Route
 from sseproxy.upstream.reader import ResponseReader
 
 
-def from_targets(exchange: Exchange, backends: Backends) -> Iterator[bytes]:
+def from_targets(exchange: Exchange, backends: Backends) -> Answer:
     route = _route(exchange, backends)
     exchange.first_choice = route.first_choice
     if exchange.reserve:
@@ -35,13 +34,13 @@ def from_targets(exchange: Exchange, backends: Backends) -> Iterator[bytes]:
             attempt = call_target(exchange, backends, target, final=not (waiting or overflow))
         except CallerError as refusal:  # a later target may be able to express the request
             if estimate := _stand_in(exchange, refusal, None):
-                yield estimate
+                yield [estimate]
                 return
             failure = failure or refusal.with_traceback(None)
             continue
         outcome = yield from attempt
         if outcome.error and (estimate := _stand_in(exchange, outcome.error, outcome.status)):
-            yield estimate
+            yield [estimate]
             return
         if _lacks_state(exchange, outcome):
             failure = outcome.error
@@ -62,7 +61,7 @@ def from_targets(exchange: Exchange, backends: Backends) -> Iterator[bytes]:
     raise failure
 
 
-def from_reply(exchange: Exchange, reader: ResponseReader, plan: ReplyPlan) -> Iterator[bytes]:
+def from_reply(exchange: Exchange, reader: ResponseReader, plan: ReplyPlan) -> Answer:
     """The answer from a reply that is already at hand."""
     outcome = yield from exchange.attempt(Source(reader), plan, final=True)
     if outcome.error:

@@ -15,3 +15,4 @@ class Caller:
     stop_at: Callable[[], float] = lambda: inf  # when a server that is shutting down wants the answer ended
     keys: tuple[str, ...] = ()  # those that it showed, which must reach no record or capture
     has_left: Callable[[], bool] | None = None  # None where the server hides the client's socket
+    note_reads: Callable[[int, float], None] | None = None  # tells the server how long so many reads had to wait

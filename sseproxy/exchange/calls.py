@@ -1,11 +1,11 @@
 """One attempt on one target, and what it says about that target's health."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from functools import partial
 
 from sseproxy.core.errors import ProviderError
 from sseproxy.exchange.backends import Backends
-from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.exchange import Attempting, Exchange
 from sseproxy.exchange.hints import Hints
 from sseproxy.exchange.outbound import Variation, prepare
 from sseproxy.exchange.outcome import Outcome
@@ -14,8 +14,6 @@ from sseproxy.operations.registry import OPERATIONS
 from sseproxy.routing.router import Target
 from sseproxy.translate.billable import prompt_tokens
 from sseproxy.upstream.reader import ResponseReader
-
-Attempting = Generator[bytes, None, Outcome]
 
 
 def call_target(

@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from math import ceil
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from sseproxy.core.record import Ending, Record
 from sseproxy.exchange import headers
 from sseproxy.exchange.attribution import Attribution
 from sseproxy.exchange.caller import Caller, ClientLeft
-from sseproxy.exchange.observer import Observer
+from sseproxy.exchange.observer import Observer, Tap
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.pump import Pump, Source
 from sseproxy.exchange.recording import MAX_RECORDED_TEXT, with_outcomes, without_key
@@ -26,6 +26,11 @@ from sseproxy.gate.stream import ClientStream
 from sseproxy.routing.router import Target
 
 CLIENT_LEFT = 499
+
+# An answer comes as runs of writes, each used up before the next is asked for. So an event goes from the pump straight
+# to the client, and not through each generator that chose its target.
+Answer = Iterator[Iterable[bytes]]
+Attempting = Generator[Iterable[bytes], None, Outcome]
 
 log = logging.getLogger("sseproxy")
 
@@ -72,33 +77,21 @@ class Exchange:
         self.asked = replace(asked, id=self.id, created=int(self.started_at))
         self.stream = ClientStream(self.client, self.asked)
 
-    def writes(self, answer: Iterator[bytes]) -> Iterator[bytes]:
+    def writes(self, answer: Answer) -> Iterator[bytes]:
         """Everything that the client gets. A failure that `answer` raises becomes an HTTP error or an error ending."""
-        for data in self._ended(answer):
-            for observer in self.observers:
-                observer.client_told(data)
-            yield data
-        self._delivered = True
+        writes = self._ended(answer)
+        taps = [each for each in self.observers if isinstance(each, Tap)]
+        return _tapped(writes, taps) if taps else writes
 
-    def attempt(self, source: Source, plan: ReplyPlan, *, final: bool) -> Generator[bytes, None, Outcome]:
+    def attempt(self, source: Source, plan: ReplyPlan, *, final: bool) -> Attempting:
         """Run one reply through a gate. `final` says that no other could take its place."""
-        stream = self.stream
-        self._pumps.append(pump := Pump(source, Gate(plan, stream), self.caller, self.observers))
+        self._pumps.append(pump := Pump(source, Gate(plan, self.stream), self.caller, self.observers))
         writes = pump.run(self.server, self._silent_since, final)
-        for written in writes:
-            if self.status is None:
-                self._settle(200, target_is_known=stream.begun or (final and not stream.may_resume))
-            if stream.has_output and stream.begun:
-                self._first_output_seconds = self._first_output_seconds or time.monotonic() - self._began
-                if not stream.may_resume:
-                    self.asked.fields.clear()  # no other target will need them, and the stream may be long
-                yield written
-                break
-            yield written
-        yield from writes
-        if self.status is None and stream.ending == b"":  # an empty body
+        yield self._up_to_first_output(writes, final)
+        yield writes
+        if self.status is None and self.stream.ending == b"":  # an empty body
             self._settle(200, target_is_known=True)
-            yield b""
+            yield [b""]
         self._silent_since = pump.heard_by_client_at
         if error := pump.gate.error:
             error.scrub(self._secrets())
@@ -135,27 +128,50 @@ class Exchange:
             for observer in observers:
                 observer.finished(record)
 
-    def _ended(self, answer: Iterator[bytes]) -> Iterator[bytes]:
+    def _up_to_first_output(self, writes: Iterator[bytes], final: bool) -> Iterator[bytes]:
+        stream = self.stream
+        for written in writes:
+            if self.status is None:
+                self._settle(200, target_is_known=stream.begun or (final and not stream.may_resume))
+            if stream.has_output and stream.begun:
+                self._note_first_output()
+                yield written
+                return
+            yield written
+
+    def _note_first_output(self) -> None:
+        self._first_output_seconds = self._first_output_seconds or time.monotonic() - self._began
+        if not self.stream.may_resume:
+            self.asked.fields.clear()  # no other target will need them, and the stream may be long
+            for observer in self.observers:
+                observer.request_dropped()
+
+    def _ended(self, answer: Answer) -> Iterator[bytes]:
         try:
-            yield from answer
-            return
+            for writes in answer:
+                yield from writes
         except ClientLeft:
-            return
+            pass
         except ApiError as error:
             self._error = error.with_traceback(None)  # whose frames would keep the request until a collection
         except Exception:
             log.exception("request %s failed inside the gateway", self.id)
             self._error = GatewayError(500, "The gateway failed. Its log has the cause.")
+        if self._error:
+            yield from self._failure(self._error)
+        self._delivered = True
+
+    def _failure(self, error: ApiError) -> Iterator[bytes]:
         if self.status is not None and self.asked.raw:
             yield self.stream.take()
             raise ConnectionResetError  # audio has no error ending, so the client must not get HTTP's last chunk
         if self.status is not None:
-            yield from self.stream.fail(self._error)
+            yield from self.stream.fail(error)
             return
-        self._settle(self._error.status, target_is_known=True)
-        if self._error.retry_after is not None:
-            self.headers.setdefault("retry-after", str(ceil(self._error.retry_after)))
-        yield self.client.wire.error_json(self._error)
+        self._settle(error.status, target_is_known=True)
+        if error.retry_after is not None:
+            self.headers.setdefault("retry-after", str(ceil(error.retry_after)))
+        yield self.client.wire.error_json(error)
 
     def _settle(self, status: int, target_is_known: bool) -> None:
         self.status = status
@@ -192,3 +208,10 @@ class Exchange:
             first_output_seconds=self._first_output_seconds,
             seconds=time.monotonic() - self._began,
         )
+
+
+def _tapped(writes: Iterator[bytes], taps: list[Tap]) -> Iterator[bytes]:
+    for data in writes:
+        for tap in taps:
+            tap.client_told(data)
+        yield data

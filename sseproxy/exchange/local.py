@@ -3,7 +3,6 @@
 Each is recognised by its shape together with something that only the agent writes, never by the user's words alone.
 """
 
-from collections.abc import Iterator
 from textwrap import shorten
 
 from sseproxy.core.errors import ApiError
@@ -11,7 +10,7 @@ from sseproxy.core.events import Finish, Reply, Start
 from sseproxy.core.jsontext import as_object, as_text, dumps
 from sseproxy.core.model import Instruction, Request, Text
 from sseproxy.exchange.attempts import from_reply
-from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.exchange import Answer, Exchange
 from sseproxy.exchange.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest, Format, plain
 from sseproxy.translate.bodies import neutral
@@ -20,7 +19,7 @@ from sseproxy.upstream.given import reader_holding
 MAX_TITLE = 36  # characters; Codex allows no more
 
 
-def local_reply(exchange: Exchange) -> Iterator[bytes] | None:
+def local_reply(exchange: Exchange) -> Answer | None:
     asked, client = exchange.asked, exchange.client
     if not (body := _body(asked, client)):
         return None

@@ -18,20 +18,27 @@ class Observer:
     def provider_asked(self, call: Outbound, reader: ResponseReader) -> None:
         pass
 
-    def provider_said(self, piece: Piece) -> None:
-        pass
+    def request_dropped(self) -> None:
+        """The client has output and no other target will be asked, so the exchange has let go of the request."""
 
     def answered(self, ending: bytes, target: Target | None) -> None:
         """The answer is whole, and the client is about to get `ending`: a stream's last events, or a JSON body."""
-
-    def client_told(self, data: bytes) -> None:
-        pass
 
     def settled(self) -> None:
         """The client has all that it will get. The provider's last bytes may still be awaited."""
 
     def finished(self, record: Record) -> None:
         """Called exactly once."""
+
+
+class Tap(Observer):
+    """An observer that also sees every byte, which costs time at each event."""
+
+    def provider_said(self, piece: Piece) -> None:
+        pass
+
+    def client_told(self, data: bytes) -> None:
+        pass
 
 
 class OnRecord(Observer):

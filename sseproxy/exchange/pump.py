@@ -11,7 +11,7 @@ from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderEr
 from sseproxy.core.record import Tokens
 from sseproxy.exchange.caller import Caller, ClientLeft
 from sseproxy.exchange.headers import request_id, retry_after
-from sseproxy.exchange.observer import Observer
+from sseproxy.exchange.observer import Observer, Tap
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.formats.failures import read_failure
 from sseproxy.framing.frame import Piece, joined
@@ -40,6 +40,7 @@ class Pump:
     def __init__(self, source: Source, gate: Gate, caller: Caller, observers: Sequence[Observer]) -> None:
         self.source, self.reader, self.gate = source, source.reader, gate
         self._caller, self._observers = caller, observers
+        self._taps = [each for each in observers if isinstance(each, Tap)]
         self.heard_by_client_at = self._began = monotonic()
         self._first_output_at: float | None = None
         self._ended_at: float | None = None
@@ -47,7 +48,7 @@ class Pump:
 
     def run(self, server: Server, silent_since: float, final: bool) -> Iterator[bytes]:
         """The client's writes, until the gate has its verdict. `final` says that no other target could take over."""
-        reader, gate, stream = self.reader, self.gate, self.gate.stream
+        reader, gate, stream, note_reads = self.reader, self.gate, self.gate.stream, self._caller.note_reads
         reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None)
         first_output, idle = _timeouts(server, self.source.target)
         keepalive = server.keepalive if gate.plan.asked.stream and not gate.plan.asked.raw else inf
@@ -60,6 +61,8 @@ class Pump:
             if reader.status and reader.status >= 300 and gate.running:
                 gate.refuse(self._http_error(reader.status, pieces))
                 return
+            if note_reads and pieces:
+                note_reads(len(pieces), monotonic() - reader.heard_at)
             outputs = gate.outputs
             self._feed(pieces)
             now, said_something = monotonic(), gate.outputs > outputs
@@ -153,8 +156,8 @@ class Pump:
 
     def _feed(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            for observer in self._observers:
-                observer.provider_said(piece)
+            for tap in self._taps:
+                tap.provider_said(piece)
             self.gate.feed(piece)
 
     def _look_around(self, now: float) -> float:
@@ -181,8 +184,8 @@ class Pump:
 
     def _http_error(self, status: int, first: list[Piece]) -> ApiError:
         body = b"".join(map(joined, [*first, *self._rest(GRACE)]))
-        for observer in self._observers:
-            observer.provider_said(body)
+        for tap in self._taps:
+            tap.provider_said(body)
         if status < 400:
             return bad_answer(f"answered with a redirect ({status}), which is never followed")
         error = read_failure(self.gate.plan.upstream.wire, body, status)

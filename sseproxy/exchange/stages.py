@@ -1,16 +1,16 @@
 """The seam for what happens to a request before routing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from sseproxy.exchange.attempts import from_targets
 from sseproxy.exchange.backends import Backends
-from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.exchange import Answer, Exchange
 
 # A stage may refuse the request by raising, rewrite it with `Exchange.accept`, or return the whole answer.
-Stage = Callable[[Exchange], Iterator[bytes] | None]
+Stage = Callable[[Exchange], Answer | None]
 
 
-def answer(exchange: Exchange, stages: Sequence[Stage], backends: Backends) -> Iterator[bytes]:
+def answer(exchange: Exchange, stages: Sequence[Stage], backends: Backends) -> Answer:
     for stage in stages:
         if (answered := stage(exchange)) is not None:
             return answered

@@ -12,7 +12,7 @@ from msgspec import Struct
 from sseproxy.core.jsontext import Json
 from sseproxy.core.record import Record
 from sseproxy.exchange.exchange import Exchange
-from sseproxy.exchange.observer import Observer
+from sseproxy.exchange.observer import Tap
 from sseproxy.exchange.outbound import Outbound
 from sseproxy.framing.frame import Piece, joined
 from sseproxy.gate.plan import ReplyPlan
@@ -57,7 +57,7 @@ class CaptureFile(Struct, kw_only=True):
     echoed: Json = {}
 
 
-class Capture(Observer):
+class Capture(Tap):
     def __init__(self, exchange: Exchange, folder: Path, secrets_now: Callable[[], tuple[str, ...]]) -> None:
         self._exchange, self._folder, self._secrets_now = exchange, folder, secrets_now
         self._limit = exchange.server.max_capture_bytes

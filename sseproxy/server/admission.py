@@ -8,7 +8,7 @@ class _Current(threading.local):
     """The worker sets these on each request's thread."""
 
     refusal: Callable[[int], str | None] | None = None  # given the open requests: why this one cannot be taken on
-    note_read: Callable[[float], None] | None = None  # takes the seconds that a provider's bytes waited for the thread
+    note_reads: Callable[[int, float], None] | None = None  # takes a provider's reads, and their wait for the thread
 
 
 current = _Current()

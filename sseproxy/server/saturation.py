@@ -26,10 +26,10 @@ class Saturation:
         self.requests = self._reads = self._late = 0
         self._began, self._strain, self._behind_since = 0.0, 0, inf
 
-    def note_read(self, waited: float) -> None:
-        self._reads += 1
+    def note_reads(self, count: int, waited: float) -> None:
+        self._reads += count
         if waited > LATE:
-            self._late += 1
+            self._late += count
 
     def review(self, open_requests: int, now: float) -> None:
         """Called once a turn."""

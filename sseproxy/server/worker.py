@@ -24,7 +24,7 @@ from sseproxy.server.host import set_kernel_timeout
 from sseproxy.server.lobby import HEAD_SECONDS, Lobby
 from sseproxy.server.pinning import Pin
 from sseproxy.server.refusals import OUT_OF_DESCRIPTORS, OUT_OF_THREADS, SATURATED, Refusals
-from sseproxy.server.saturation import WINDOW, Saturation
+from sseproxy.server.saturation import FEW, WINDOW, Saturation
 from sseproxy.upstream import threads
 
 TICK = 0.5
@@ -65,7 +65,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         patience = self.cfg.graceful_timeout
         while self.alive:
             self._review_load()
-            self._turn(WINDOW if self._busy else TICK)
+            self._turn(WINDOW if self._is_full or len(self._busy) > FEW / 2 else TICK)
         self._drain(monotonic() + patience)
 
     def accept(self, listener: socket.socket) -> None:
@@ -150,7 +150,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         parser = RequestParser(self.cfg, conn.sock, conn.client)
         parser.unreader.unread(conn.received)
         admission.current.refusal = partial(self._admit, conn)
-        admission.current.note_read = self._saturation.note_read
+        admission.current.note_reads = self._saturation.note_reads
         try:
             if not conn.known:  # from then on the app has set the time-out
                 conn.sock.setblocking(True)  # some systems pass the listener's mode on

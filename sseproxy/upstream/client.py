@@ -93,13 +93,16 @@ class _Adapter(HTTPAdapter):
         origin = urlsplit(request.url)[:2]
         return self._pools.get(origin) or self._pools.setdefault(origin, self._new_pool(request.url, proxies))
 
+    def request_url(self, request: Any, proxies: Any) -> str:
+        return str(super().request_url(request, proxies) if proxies else request.path_url)
+
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         """The shared context verifies. Naming the bundle here would parse it again for each connection."""
 
     def build_response(self, req: Any, resp: Any) -> requests.Response:
-        """As usual, but with no time spent on cookies."""
+        """As usual, but with no time spent on cookies, or on copying the headers."""
         response = requests.Response()
-        response.status_code, response.headers, response.raw = resp.status, CaseInsensitiveDict(resp.headers), resp
+        response.status_code, response.headers, response.raw = resp.status, resp.headers, resp
         response.request = req
         return response
 

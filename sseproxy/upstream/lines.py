@@ -7,7 +7,8 @@ a read splits CRLF. So it is fed whole lines only, and their endings are put bac
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
+from operator import add
 from typing import Any
 
 import requests
@@ -41,7 +42,8 @@ class _EventStream(requests.Response):
     def lines_by_read(self) -> Iterator[list[bytes]]:
         lines = self.iter_lines()
         for first in lines:
-            yield [line + ending for ending, line in zip(self._endings, chain([first], lines), strict=False)]
+            of_this_read = islice(chain([first], lines), len(self._endings))
+            yield list(map(add, of_this_read, self._endings))
 
     def iter_content(self, chunk_size: Any = None, decode_unicode: Any = False) -> Iterator[Any]:
         unended = bytearray()

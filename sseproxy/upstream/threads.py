@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-IDLE_SECONDS = 5.0
+IDLE_SECONDS = 30.0  # longer than most pauses between an agent's turns
 
 _Inbox = SimpleQueue[Callable[[], None] | None]
 _idle: dict[_Inbox, threading.Thread] = {}

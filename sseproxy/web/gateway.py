@@ -1,7 +1,7 @@
 """The WSGI app."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from wsgiref.types import StartResponse, WSGIEnvironment
 
@@ -14,7 +14,7 @@ from sseproxy.exchange import stages
 from sseproxy.exchange.attribution import Attribution, request_id_of, tags_of
 from sseproxy.exchange.backends import Backends
 from sseproxy.exchange.caller import Caller
-from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.exchange import Answer, Exchange
 from sseproxy.exchange.local import local_reply
 from sseproxy.exchange.observer import Observer, OnRecord
 from sseproxy.formats import registry
@@ -101,7 +101,7 @@ class Gateway:
         if config.server.captures:
             exchange.observers.insert(0, Capture(exchange, config.folder / config.server.captures, secrets))
 
-        def answer() -> Iterator[bytes]:
+        def answer() -> Answer:
             exchange.attribution = Attribution(caller_request_id=request_id_of(caller.header))
             exchange.key = key = access.key_of(request)
             if not route:

@@ -1,6 +1,6 @@
 """The gate alone, for a view that makes its own call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from msgspec.structs import replace
 from werkzeug import Response
@@ -10,7 +10,7 @@ from sseproxy.core.errors import bad_request
 from sseproxy.core.record import Record
 from sseproxy.exchange.attempts import from_reply
 from sseproxy.exchange.caller import Caller
-from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.exchange import Answer, Exchange
 from sseproxy.exchange.observer import OnRecord
 from sseproxy.exchange.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest
@@ -49,7 +49,7 @@ def relay(
     # In passthrough a usage chunk is there because the view asked for it; in translation nobody did.
     exchange.accept(ClientRequest(stream=stream is True, wants_usage=client is provider))
 
-    def answer() -> Iterator[bytes]:
+    def answer() -> Answer:
         if stream is not None and not isinstance(stream, bool):
             upstream.close()
             raise bad_request("stream", "must be true or false.")

@@ -4,11 +4,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
+from typing import Self
 from wsgiref.types import WSGIEnvironment
 
 from werkzeug import Response
+from werkzeug.datastructures import Headers
 
-from sseproxy.exchange.exchange import CLIENT_LEFT, Exchange
+from sseproxy.exchange.exchange import CLIENT_LEFT, Answer, Exchange
 from sseproxy.server.host import client_socket, has_left, reset_unless_whole
 
 
@@ -17,7 +19,7 @@ def watch_client(exchange: Exchange, environ: WSGIEnvironment) -> None:
         exchange.caller.has_left = partial(has_left, sock)
 
 
-def respond(exchange: Exchange, answer: Iterator[bytes]) -> Response:
+def respond(exchange: Exchange, answer: Answer) -> Response:
     """Blocks until the first bytes are due, since only then is the status known."""
     writes = exchange.writes(answer)
     try:
@@ -45,6 +47,10 @@ class _ExchangeResponse(Response):
         self._exchange, self._writes = exchange, writes
         self.call_on_close(exchange.finish)
 
+    def get_wsgi_headers(self, environ: WSGIEnvironment) -> Headers:
+        """Werkzeug's corrections are for bodies and headers that only a view could have put here."""
+        return self.headers if self.response is self._writes else super().get_wsgi_headers(environ)
+
     def get_app_iter(self, environ: WSGIEnvironment) -> Iterable[bytes]:
         watch_client(self._exchange, environ)  # for `relay`, this is the first sight of the client's socket
         if self.response is not self._writes or environ["REQUEST_METHOD"] == "HEAD":
@@ -52,13 +58,13 @@ class _ExchangeResponse(Response):
         return ClosingBody(reset_unless_whole(environ, self._writes), self.close)
 
 
-class ClosingBody:
+class ClosingBody(chain[bytes]):
     """Closes when it is told to, or when it is dropped: Flask and Werkzeug's server do not always tell."""
 
-    def __init__(self, writes: Iterable[bytes], close: Callable[[], None]) -> None:
-        self._writes = writes
-        self.close = weakref.finalize(self, close)
-        self.close.atexit = False  # the gateway ends open answers then
+    close: Callable[[], object]
 
-    def __iter__(self) -> Iterator[bytes]:
-        yield from self._writes  # as a generator, it keeps this object alive
+    def __new__(cls, writes: Iterable[bytes], close: Callable[[], None]) -> Self:
+        body = super().__new__(cls, writes)
+        body.close = finalizer = weakref.finalize(body, close)
+        finalizer.atexit = False  # the gateway ends open answers then
+        return body

@@ -11,10 +11,7 @@ from sseproxy.core.errors import GatewayError
 from sseproxy.core.record import Record
 from sseproxy.exchange.exchange import Exchange
 from sseproxy.exchange.observer import Observer
-from sseproxy.exchange.outbound import Outbound
-from sseproxy.framing.frame import Piece
 from sseproxy.server import admission
-from sseproxy.upstream.reader import ResponseReader
 
 SLOT_WAIT = 0.05  # a client can be back before its last request has been cleaned up
 CLOSE_WAIT = 3.0  # a thread that is stuck on its client is not waited for longer
@@ -34,6 +31,7 @@ class Slots:
             raise _full("All streams are taken (max_streams).")
         self.open.add(slot := Slot(self, exchange))
         exchange.observers.append(slot)
+        exchange.caller.note_reads = admission.current.note_reads
         self.on_change(1)
         return slot
 
@@ -50,8 +48,6 @@ class Slot(Observer):
     def __init__(self, slots: Slots, exchange: Exchange) -> None:
         self._slots, self._exchange, self.caller = slots, exchange, exchange.caller
         self._size = self._counted = 0
-        self._note_read = admission.current.note_read
-        self._reader: ResponseReader | None = None
 
     def hold(self, size: int) -> None:
         """Count more bytes of the body, or refuse the request."""
@@ -60,29 +56,17 @@ class Slot(Observer):
             self._slots.pending.add(more, self._counted, self._exchange.server.max_pending_bytes)
             self._counted += more
 
-    def provider_asked(self, call: Outbound, reader: ResponseReader) -> None:
-        self._reader = reader
-
-    def provider_said(self, piece: Piece) -> None:
-        if self._note_read and self._reader:
-            self._note_read(time.monotonic() - self._reader.heard_at)
-
-    def client_told(self, data: bytes) -> None:
-        if self._counted and not self._exchange.asked.fields:  # the exchange has let go of the body
-            self._let_go()
+    def request_dropped(self) -> None:
+        self._slots.pending.remove(self._counted)
+        self._counted = 0
 
     def settled(self) -> None:
-        self._let_go()
+        self.request_dropped()
         self._slots.free.release()
         self._slots.on_change(-1)
 
     def finished(self, record: Record) -> None:
         self._slots.open.discard(self)
-
-    def _let_go(self) -> None:
-        if self._counted:
-            self._slots.pending.remove(self._counted)
-            self._counted = 0
 
 
 class _PendingBytes:

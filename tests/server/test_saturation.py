@@ -23,7 +23,7 @@ class Worker:
     def run(self, windows=8, open_requests=2 * FEW, reads=600, waited=0.02, requests=0, queueing=False):
         for _ in range(windows):
             for _ in range(reads):
-                self.saturation.note_read(waited)
+                self.saturation.note_reads(1, waited)
             self.saturation.requests += requests
             self.saturation.left_some_waiting = queueing
             self.now += 0.125

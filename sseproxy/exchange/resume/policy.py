@@ -1,12 +1,12 @@
 """Decides whether and where an answer that broke off goes on. It reads only what the client's stream has said."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from sseproxy.core.errors import CallerError, ProviderError
 from sseproxy.exchange.backends import Backends
 from sseproxy.exchange.calls import call_target, note_health
-from sseproxy.exchange.exchange import Exchange
+from sseproxy.exchange.exchange import Answer, Exchange
 from sseproxy.exchange.outbound import Variation
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.resume.echo import Departed
@@ -29,9 +29,7 @@ def stream_for(route: Route, usual: ClientStream, limit: int) -> ClientStream:
     return HeldStream(client, asked, limit)
 
 
-def resume(
-    exchange: Exchange, backends: Backends, cut: Outcome, targets: Sequence[Target], tries: int
-) -> Iterator[bytes]:
+def resume(exchange: Exchange, backends: Backends, cut: Outcome, targets: Sequence[Target], tries: int) -> Answer:
     """Further attempts, on `targets` in turn. If none ends whole, the first failure is the one that is raised."""
     turn, may_prefill = deque(targets), True
     while tries and turn and exchange.stream.may_resume:

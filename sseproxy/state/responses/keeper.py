@@ -24,8 +24,8 @@ class Keeper(Observer):
         goes_on_after_a_cut = self._exchange.stream.begun
         self._provider_has_it = call.plan.same_family and not (self._compacts or goes_on_after_a_cut)
 
-    def client_told(self, data: bytes) -> None:
-        if self._provider_has_it and (stream := self._exchange.stream).has_output and not stream.may_resume:
+    def request_dropped(self) -> None:
+        if self._provider_has_it:
             self._history = None  # it will not be needed, and the stream may be long
 
     def answered(self, ending: bytes, target: Target | None) -> None:
