@@ -15,7 +15,7 @@ from sseproxy.core.record import Ending, Record
 from sseproxy.exchange import headers
 from sseproxy.exchange.attribution import Attribution
 from sseproxy.exchange.caller import Caller, ClientLeft
-from sseproxy.exchange.observer import Observer, Tap
+from sseproxy.exchange.observer import Observer, Tap, taps_among
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.exchange.pump import Pump, Source
 from sseproxy.exchange.recording import MAX_RECORDED_TEXT, with_outcomes, without_key
@@ -80,7 +80,7 @@ class Exchange:
     def writes(self, answer: Answer) -> Iterator[bytes]:
         """Everything that the client gets. A failure that `answer` raises becomes an HTTP error or an error ending."""
         writes = self._ended(answer)
-        taps = [each for each in self.observers if isinstance(each, Tap)]
+        taps = taps_among(self.observers)
         return _tapped(writes, taps) if taps else writes
 
     def attempt(self, source: Source, plan: ReplyPlan, *, final: bool) -> Attempting:

@@ -1,6 +1,6 @@
 """The seam for whatever follows a request without changing it: ledger, metrics, log, captures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from sseproxy.core.record import Record
 from sseproxy.exchange.outbound import Outbound
@@ -39,6 +39,10 @@ class Tap(Observer):
 
     def client_told(self, data: bytes) -> None:
         pass
+
+
+def taps_among(observers: Iterable[Observer]) -> list[Tap]:
+    return [each for each in observers if isinstance(each, Tap)]
 
 
 class OnRecord(Observer):

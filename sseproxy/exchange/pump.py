@@ -11,7 +11,7 @@ from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderEr
 from sseproxy.core.record import Tokens
 from sseproxy.exchange.caller import Caller, ClientLeft
 from sseproxy.exchange.headers import request_id, retry_after
-from sseproxy.exchange.observer import Observer, Tap
+from sseproxy.exchange.observer import Observer, taps_among
 from sseproxy.exchange.outcome import Outcome
 from sseproxy.formats.failures import read_failure
 from sseproxy.framing.frame import Piece, joined
@@ -40,7 +40,7 @@ class Pump:
     def __init__(self, source: Source, gate: Gate, caller: Caller, observers: Sequence[Observer]) -> None:
         self.source, self.reader, self.gate = source, source.reader, gate
         self._caller, self._observers = caller, observers
-        self._taps = [each for each in observers if isinstance(each, Tap)]
+        self._taps = taps_among(observers)
         self.heard_by_client_at = self._began = monotonic()
         self._first_output_at: float | None = None
         self._ended_at: float | None = None

@@ -94,6 +94,7 @@ class _Adapter(HTTPAdapter):
         return self._pools.get(origin) or self._pools.setdefault(origin, self._new_pool(request.url, proxies))
 
     def request_url(self, request: Any, proxies: Any) -> str:
+        """With no proxy to choose, the URL need not be parsed again."""
         return str(super().request_url(request, proxies) if proxies else request.path_url)
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:

@@ -70,11 +70,7 @@ class _EagerResponse(http.client.HTTPResponse):
             raise self._fault
         if not (self.chunked and self.fp):
             return super().read1(n)
-        arrived, first = len(self.fp.peek()), super().read1(n)
-        return first if arrived - len(first) <= 2 * _CHUNK_FRAMING else self._with_the_rest(first, min(arrived, n))
-
-    def _with_the_rest(self, first: bytes, arrived: int) -> bytes:
-        chunks = [first]
+        arrived, chunks = min(len(self.fp.peek()), n), [super().read1(n)]
         try:
             while self.fp and (arrived := arrived - len(chunks[-1]) - _CHUNK_FRAMING) > _CHUNK_FRAMING:
                 chunks.append(super().read1(arrived))

@@ -1,5 +1,6 @@
 """Makes one call and reads its reply on a thread of its own, so that the request's thread can keep time."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -33,8 +34,7 @@ class ResponseReader:
         self._send: Send | None = send
         self._lease = lease or Lease()
         self._queue: SimpleQueue[Piece | None] = SimpleQueue()
-        self._stalled = False  # the reader waits for a slow client
-        self._go_on: SimpleQueue[None] = SimpleQueue()
+        self._caught_up = threading.Event()
 
     @property
     def was_sent(self) -> bool:
@@ -42,6 +42,7 @@ class ResponseReader:
 
     def start(self, line_limit: int | None) -> None:
         """With no limit, the body is not split into lines, whatever it looks like."""
+        self._caught_up.set()
         try:
             threads.start(partial(self._run, line_limit))
         except RuntimeError:
@@ -60,13 +61,13 @@ class ResponseReader:
                     break
         except Empty:
             pass
-        if self._stalled:
-            self._go_on.put(None)
+        if not self._caught_up.is_set():
+            self._caught_up.set()
         return taken
 
     def close(self) -> None:
         self._lease.cancel()
-        self._go_on.put(None)
+        self._caught_up.set()
 
     def _run(self, line_limit: int | None) -> None:
         try:
@@ -110,7 +111,6 @@ class ResponseReader:
             self.failure = broken(error)
 
     def _wait_for_client(self) -> None:
-        self._stalled = True
-        while not (self._queue.empty() or self._lease.cancelled):
-            self._go_on.get()
-        self._stalled = False
+        self._caught_up.clear()
+        if not (self._queue.empty() or self._lease.cancelled):
+            self._caught_up.wait()

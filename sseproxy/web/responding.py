@@ -59,7 +59,10 @@ class _ExchangeResponse(Response):
 
 
 class ClosingBody(chain[bytes]):
-    """Closes when it is told to, or when it is dropped: Flask and Werkzeug's server do not always tell."""
+    """Closes when it is told to, or when it is dropped: Flask and Werkzeug's server do not always tell.
+
+    As a `chain` it is its own iterator, so it lives while it is read, and adds no Python call to each write.
+    """
 
     close: Callable[[], object]
 

@@ -27,7 +27,7 @@ def test_the_reader_stays_only_a_little_ahead():
     body = b"data: {}\n\n" * 200_000
     reader = reader_holding(body)
     reader.start(1000)
-    wait_for(lambda: reader._stalled, "the reader to wait")
+    wait_for(lambda: not reader._caught_up.is_set(), "the reader to wait")
     assert sum(len(line) for piece in list(_queued(reader)) for line in piece) <= reading.MAX_AHEAD + reading.READ_SIZE
     reader.close()
 
