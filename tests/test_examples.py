@@ -14,7 +14,7 @@ import pytest
 from google.genai import errors
 
 from sseproxy import Config
-from sseproxy.cli.demo.script import PIECES, TEXT
+from sseproxy.cli.demo.provider import PIECES, TEXT
 from tests.support import answers
 from tests.support.client import ask, send
 from tests.support.environment import PATIENCE, ROOT, free_port, made_up_key, wait_for

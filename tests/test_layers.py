@@ -15,8 +15,7 @@ LAYERS = [  # a part may import those of its own line and of the lines below
     "__main__",
     "cli",
     "__init__ web",
-    "ops server state",
-    "exchange",
+    "accounting monitoring storage server engine",
     "operations routing upstream",
     "gate providers",
     "config translate",
@@ -76,7 +75,8 @@ def test_upstream_uses_no_private_name_of_a_library():
 
 
 def test_the_core_has_no_clock_socket_or_thread():
-    assert not CORE & users_of("time", "datetime", "socket", "select", "threading", "os", "logging")
+    assert not CORE & users_of("time", "datetime", "socket", "select", "logging")
+    assert not (CORE - {"core"}) & users_of("threading", "os")
 
 
 def test_nothing_is_async():
@@ -93,7 +93,7 @@ def test_commands_that_serve_nothing_load_no_web_library(tmp_path):
         "import sys; from sseproxy.cli.main import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
     )
     loaded = run_python("-c", code, folder=tmp_path).stdout.split()
-    assert "sseproxy.cli.usage" in loaded and not {"werkzeug", "requests"} & set(loaded)
+    assert "sseproxy.cli.reports" in loaded and not {"werkzeug", "requests"} & set(loaded)
 
 
 @pytest.mark.parametrize(

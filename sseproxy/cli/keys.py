@@ -14,15 +14,14 @@ import click
 import msgspec
 from msgspec.structs import asdict, replace
 
-from sseproxy.cli.files import config_option, config_path
+from sseproxy.cli.options import config_option, config_path
 from sseproxy.config import Config
 from sseproxy.config.keys import Key, key_entry
-from sseproxy.config.loading import outline
-from sseproxy.config.reach import unmatched
+from sseproxy.config.loading import outline, unmatched
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
-from sseproxy.ops.ledger.interface import locate
-from sseproxy.state.keys.store import PREFIX, KeyStore, KeyStoreError, StoredKey, digest_of, store_beside
+from sseproxy.storage.keys.store import PREFIX, KeyStore, KeyStoreError, StoredKey, digest_of, store_beside
+from sseproxy.storage.ledger.interface import locate
 
 NONE = "none"
 
@@ -127,7 +126,7 @@ def _opened(path: str | None, changing: str | None = None) -> Iterator[tuple[Key
         config = outline(path := config_path(path))
         if changing in config.keys:
             raise ConfigError(f"{path}: keys.{changing} is set there; change that file and reload, or use another name")
-        if (ledger := locate(config.server, config.folder, config.secrets, standalone=True)) is None:
+        if (ledger := locate(config.server.as_program(), config.folder, config.secrets)) is None:
             raise ConfigError(f"{path}: server.ledger is false, and keys are stored beside the ledger; set one")
         with closing(store_beside(ledger)) as store:
             yield store, config

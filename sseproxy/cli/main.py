@@ -11,10 +11,10 @@ _COMMANDS = {
     "demo": "demo.command:demo",
     "import-litellm": "litellm.command:import_litellm",
     "keys": "keys:keys",
-    "replay": "replay.command:replay",
+    "replay": "replay:replay",
     "serve": "serve:serve",
-    "show": "show:show",
-    "usage": "usage:usage",
+    "show": "reports:show",
+    "usage": "reports:usage",
     "validate": "validate:validate",
 }
 

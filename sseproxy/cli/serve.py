@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 from msgspec.structs import replace
 
-from sseproxy.cli.files import config_option, config_path
+from sseproxy.cli.options import config_option, config_path
 from sseproxy.config import Config, loading
 from sseproxy.config.presets import presets
 from sseproxy.config.schema import OnCut
-from sseproxy.config.variables import variables
+from sseproxy.config.tables import variables
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.jsontext import present
 from sseproxy.formats.registry import PROVIDER_FORMATS
@@ -47,7 +47,7 @@ def serve(
     **flags: Any,
 ) -> None:
     """Run the gateway, from a configuration file or for one provider."""
-    from sseproxy.ops.log import take_over
+    from sseproxy.monitoring.log import take_over
     from sseproxy.web.access import check_host
     from sseproxy.web.standalone import Standalone
 

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import click
 
-from sseproxy.cli.files import DEFAULT_FILE, config_option, config_path
+from sseproxy.cli.options import DEFAULT_FILE, config_option, config_path
 from sseproxy.config import Config
 from sseproxy.config.keys import Key
-from sseproxy.config.loading import outline
-from sseproxy.config.reach import overlap, unmatched
+from sseproxy.config.loading import outline, overlap, unmatched
 from sseproxy.config.tables import nearest
 from sseproxy.core.errors import ConfigError
-from sseproxy.ops.ledger.interface import locate
-from sseproxy.state.keys.store import KeyStoreError, store_beside
+from sseproxy.storage.keys.store import KeyStoreError, store_beside
+from sseproxy.storage.ledger.interface import locate
 
 
 @click.command()
@@ -69,7 +68,7 @@ def _on_this_machine(path: str) -> Iterator[str]:
         config = Config.from_file(path)
         Standalone(config)
         check_host(config)
-        ledger = locate(config.server, config.folder, config.secrets, standalone=True)
+        ledger = locate(config.server.as_program(), config.folder, config.secrets)
     except ConfigError as error:
         yield str(error).removeprefix(f"{path}: ")
         return

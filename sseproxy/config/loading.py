@@ -1,24 +1,28 @@
-"""Loads and checks a configuration."""
+"""Loads and checks a configuration.
+
+The [models] table: a name's targets, as a list or as a table of settings.
+
+Whether a pattern can match anything that a configuration serves.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from sseproxy.config.keys import key_entry
-from sseproxy.config.models import model_entry
 from sseproxy.config.presets import with_preset
 from sseproxy.config.schema import ClientKey, Model, Price, Provider, Server
-from sseproxy.config.tables import as_table, refuse_unknown, typed
-from sseproxy.config.variables import read_text, variables
+from sseproxy.config.tables import as_table, nearest, read_text, refuse_unknown, typed, variables
 from sseproxy.core.errors import ConfigError
+from sseproxy.core.profile import matches
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
@@ -46,6 +50,9 @@ class Config:
     def from_dict(cls, tables: Mapping[str, Any]) -> Config:
         """`tables` has the shape of the TOML file."""
         return _with_secrets(_parse(tables, Path.cwd()), os.environ)
+
+    def as_program(self) -> Config:
+        return replace(self, server=self.server.as_program())
 
 
 def load(path: str | os.PathLike[str], environment: Mapping[str, str]) -> Config:
@@ -102,7 +109,7 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
 
 
 def provider_entry(name: str, table: Any) -> Provider:
-    from sseproxy.formats.registry import PROVIDER_FORMATS  # slow to load, and commands such as `show` need none
+    from sseproxy.formats.registry import PROVIDER_FORMATS
 
     where = f"providers.{name}"
     if not re.fullmatch(r"[\w.-]+", name):
@@ -157,3 +164,56 @@ def _variables(config: Config) -> Iterator[tuple[str, str]]:
     yield from (("server.otlp_headers_env", each) for each in config.server.otlp_headers_env.values())
     if config.server.ledger_password_env:
         yield "server.ledger_password_env", config.server.ledger_password_env
+
+
+def model_entry(name: str, value: Any, providers: Collection[str]) -> Model:
+    where = f"models.{name}"
+    if isinstance(value, Mapping) and not value.keys() & set(Model.__struct_fields__):
+        raise ConfigError(
+            f'{where}: put a name that holds a dot in quotes, as in "gpt-4.1" = [...]; a table needs targets = [...]'
+        )
+    table = dict(value) if isinstance(value, Mapping) else {"targets": value}
+    for setting in ("targets", "overflow"):
+        if setting in table:
+            table[setting] = _targets(
+                table[setting], f"{where}.{setting}" if isinstance(value, Mapping) else where, providers
+            )
+    model = typed(table, Model, where)
+    if model.weights is not None and len(model.weights) != len(model.targets):
+        raise ConfigError(f"{where}.weights: give one number for each of the {len(model.targets)} targets")
+    if model.weights is not None and not any(model.weights):
+        raise ConfigError(f"{where}.weights: all are 0, which means a fallback only; give one target more")
+    return model
+
+
+def _targets(value: Any, where: str, providers: Collection[str]) -> list[str]:
+    targets = [value] if isinstance(value, str) else value
+    if not (isinstance(targets, list | tuple) and targets and all(isinstance(each, str) for each in targets)):
+        raise ConfigError(f'{where}: expected a list such as ["provider/model"]')
+    for target in targets:
+        provider, _, model = target.partition("/")
+        if provider not in providers or not model:
+            raise ConfigError(f"{where}: write {target!r} as provider/model, with one of {', '.join(providers)}")
+    return list(targets)
+
+
+_WILDCARD = re.compile(r"[*?]|\[.+?\]")
+
+
+def unmatched(patterns: Iterable[str] | None, config: Config) -> Iterator[str]:
+    """A complaint about each that matches no model name which a client could ask for."""
+    if len(config.providers) < 2 and not config.models:
+        return
+    names = [*config.models, *(f"{provider}/*" for provider in config.providers)]
+    for pattern in patterns or ():
+        if not any(overlap(pattern.removeprefix("models/"), name) for name in names):
+            yield f"{pattern!r} matches no model; {nearest(pattern, names)}"
+
+
+def overlap(first: str, second: str) -> bool:
+    """Whether some name could match both. Where both have wildcards, only their fixed ends are compared."""
+    one, other = _WILDCARD.split(first), _WILDCARD.split(second)
+    if len(one) == 1 or len(other) == 1 or first == second:
+        return matches(first, [second]) or matches(second, [first])
+    starts = one[0].startswith(other[0]) or other[0].startswith(one[0])
+    return starts and (one[-1].endswith(other[-1]) or other[-1].endswith(one[-1]))

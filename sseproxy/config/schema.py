@@ -1,11 +1,12 @@
 """The tables of a configuration file, with their types and defaults."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from sseproxy.core.quirks import Count, Quirks
+from sseproxy.core.profile import Count, Quirks
 
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 Dollars = Annotated[float, Meta(ge=0, le=1e12)]
@@ -42,10 +43,10 @@ class Server(Table, kw_only=True, frozen=True):
     local_replies: bool = False
     cors_origins: tuple[str, ...] = ()
     ca_file: str | None = None
-    ledger: str | bool | None = None  # unset: DEFAULT_LEDGER when standalone, none when embedded
+    ledger: str | bool | None = None
     ledger_password_env: str | None = None
     retention_days: Count | None = None
-    stored_responses: str | bool | None = None  # unset: beside the ledger when standalone, none when embedded
+    stored_responses: str | bool | None = None
     stored_responses_days: Count = 30
     stored_responses_bytes: Count = 1024 * MIB
     otlp_endpoint: str | None = None
@@ -55,6 +56,12 @@ class Server(Table, kw_only=True, frozen=True):
     env_file: str | None = None
     captures: str | None = None  # a folder
     max_capture_bytes: Count = 4 * MIB
+
+    def as_program(self) -> Self:
+        """Turns on the stores that are unset. A whole program keeps them by default, and an embedded gateway none."""
+        ledger = True if self.ledger is None else self.ledger
+        stored_responses = bool(ledger) if self.stored_responses is None else self.stored_responses
+        return replace(self, ledger=ledger, stored_responses=stored_responses)
 
 
 class Provider(Quirks, kw_only=True, frozen=True):

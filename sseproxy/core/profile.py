@@ -1,9 +1,20 @@
-"""What one model takes. providers/profiles.toml fills this in, and a provider's `profiles` overrides it."""
+"""What one model takes. providers/profiles.toml fills this in, and a provider's `profiles` overrides it.
 
-from collections.abc import Collection
-from typing import Annotated, Literal, get_args
+Model-name patterns, as in `claude-*`.
 
-from msgspec import Meta, Struct
+How one provider differs from others that speak the same format. Presets and [providers] fill these in.
+"""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, get_args
+
+from msgspec import Meta, Struct, ValidationError, convert
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
 
 Count = Annotated[int, Meta(gt=0)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -46,3 +57,36 @@ def nearest_effort(wanted: str, allowed: Collection[str]) -> str | None:
     if wanted not in EFFORTS or not choices:
         return None
     return min(choices, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))
+
+
+class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    max_output_tokens: Count | dict[str, Count] | None = None  # one cap, or one per model pattern
+    default_output_tokens: Count = 8192  # for formats that require a limit
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    extra_body: dict[str, Any] = {}
+    drop_fields: tuple[str, ...] = ()
+    cache_marks: bool = False
+    short_call_ids: bool = False  # exactly nine letters or digits
+    named_call_id_models: tuple[str, ...] = ("*[Kk]imi*",)  # they need `functions.NAME:N` back, however long
+    reasoning_content: Literal["given", "always", "never"] = "given"
+    think_tags: bool = False  # a leading <think>…</think> in a translated reply is reasoning
+    profiles: dict[str, dict[str, Any]] = {}  # keys of a `Profile`, by model pattern
+    adaptive_thinking_models: tuple[str, ...] | None = None  # these three each set one key of the profiles
+    no_sampling_models: tuple[str, ...] | None = None
+    no_reasoning_models: tuple[str, ...] | None = None
+    project: str | None = None  # Google Cloud
+    location: str = "global"
+
+    def __post_init__(self) -> None:
+        for pattern, table in self.profiles.items():
+            try:
+                convert(table, Profile)
+            except ValidationError as error:
+                problem, _, key = str(error).partition(" - at `$")
+                raise ValueError(f'{problem} - at `$.profiles."{pattern}"{key.rstrip("`")}`') from None
+
+    def output_cap(self, model: str) -> int | None:
+        caps = self.max_output_tokens
+        if isinstance(caps, dict):
+            return next((cap for pattern, cap in caps.items() if matches(model, [pattern])), None)
+        return caps

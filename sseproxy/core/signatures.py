@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 
 from sseproxy.core.errors import ApiError
-from sseproxy.core.jsonsize import check_size
-from sseproxy.core.jsontext import dumps, loads
+from sseproxy.core.jsontext import check_size, dumps, loads
 from sseproxy.core.model import Thinking
 
 _NAME, _VERSION = b"sseproxy", b"1"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sseproxy.core.billing import Billing
+from sseproxy.core.record import Billing
 
 MAX_NAME = 200
 _ORDINARY_TERMS = ("", "auto", "default", "standard", "on_demand", "unspecified")

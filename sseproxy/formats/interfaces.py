@@ -1,4 +1,7 @@
-"""What every format provides. `Wire`, `Classifier` and `Writer` are all that passthrough needs."""
+"""What every format provides. `Wire`, `Classifier` and `Writer` are all that passthrough needs.
+
+Stand-ins for names and ids that a provider would refuse.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from hashlib import sha256
+from string import ascii_letters, digits
 from typing import Any, ClassVar, NoReturn, Protocol
 
 from msgspec import Raw, Struct
 
-from sseproxy.core.billing import Billing
 from sseproxy.core.errors import ApiError, bad_request
 from sseproxy.core.events import Event, Finish, Reply
 from sseproxy.core.jsontext import Fields, Json, dumps, loads, split_object
 from sseproxy.core.model import Request
-from sseproxy.core.profile import Profile
-from sseproxy.core.quirks import Quirks
-from sseproxy.core.record import Tokens
+from sseproxy.core.profile import Profile, Quirks
+from sseproxy.core.record import Billing, Tokens
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.splicing import Splicer
 from sseproxy.framing.frame import Frame
@@ -282,3 +285,12 @@ def fields_of(text: bytes | Raw, name: str) -> Fields:
         raise bad_request(name, "is nested too deeply.") from None
     except ValueError as error:
         raise bad_request(name, f"must be a JSON object ({error}).") from None
+
+
+SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_ALPHABET = ascii_letters + digits
+
+
+def digest(text: str, length: int) -> str:
+    hashed = sha256(text.encode(errors="surrogatepass")).digest()
+    return "".join(_ALPHABET[byte % len(_ALPHABET)] for byte in hashed[:length])

@@ -1,5 +1,9 @@
-"""Puts a provider's fragments in the order that clients need."""
+"""Puts a provider's fragments in the order that clients need.
 
+Tells when the pieces of a tool call's arguments have become a JSON object, reading each piece once.
+"""
+
+import re
 from collections import deque
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -8,10 +12,45 @@ from msgspec import Struct
 
 from sseproxy.core.errors import ApiError, bad_answer
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Event, Finish, Start
-from sseproxy.core.jsontext import Json
+from sseproxy.core.jsontext import Json, as_object
 from sseproxy.core.model import Call, Citation, Native, Part, Refusal, Search, Source, Text, Thinking
-from sseproxy.formats.arguments import ObjectWatch
 from sseproxy.formats.reasons import Reasons, meaning, translated
+
+_MARKS = re.compile(r'\\.?|["{}]', re.DOTALL)
+
+
+class ObjectWatch:
+    def __init__(self, pieces: list[str]) -> None:
+        self._pieces = pieces  # its owner adds to it
+        self._read = self._depth = 0
+        self._in_string = self._escaping = self._closed = False
+        self._value: Json | None = None
+
+    def value(self) -> Json | None:
+        while self._read < len(self._pieces):
+            piece = self._pieces[self._read]
+            self._read += 1
+            if self._closed:
+                self._value = None if piece.strip() else self._value
+            elif self._closes(piece):
+                self._closed, self._value = True, as_object("".join(self._pieces[: self._read]))
+        return self._value
+
+    def _closes(self, piece: str) -> bool:
+        marks = _MARKS.finditer(piece, 1 if self._escaping else 0)
+        self._escaping = self._escaping and not piece
+        for found in marks:
+            mark = found[0]
+            if mark == '"':
+                self._in_string = not self._in_string
+            elif mark == "\\":  # the piece's last character
+                self._escaping = True
+            elif mark in "{}" and not self._in_string:
+                self._depth += 1 if mark == "{" else -1
+                if self._depth <= 0:
+                    return True
+        return False
+
 
 MAX_NOTES = 100
 MAX_SOURCES = 1000  # and citations

@@ -1,11 +1,16 @@
-"""The sources of a provider's own web search."""
+"""The sources of a provider's own web search.
+
+Citations of web pages, whose fields are the same in both of OpenAI's formats.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
 
+from sseproxy.core.jsontext import Json
 from sseproxy.core.model import Citation, Part, Search, Source, Text
+from sseproxy.formats.sequencer import Sequencer
 
 
 def source_of(url: Any, title: Any = None) -> Source | None:
@@ -39,3 +44,15 @@ def citations_of(text: Text) -> list[Citation]:
     """Within the text as it now is, which a stop sequence may have cut."""
     length = len(text.text)
     return [replace(each, start=min(each.start, length), end=min(each.end, length)) for each in text.citations]
+
+
+def cite_annotation(out: Sequencer, fields: Json) -> None:
+    if source := source_of(fields.get("url"), fields.get("title")):
+        out.cite(source, fields.get("start_index"), fields.get("end_index"))
+    else:
+        out.drop("annotations")
+
+
+def annotation_fields(citation: Citation) -> Json:
+    url, title = citation.source.url, citation.source.title
+    return {"url": url, "title": title or url, "start_index": citation.start, "end_index": citation.end}

@@ -1,20 +1,73 @@
-"""The ways in which a provider's frames become the client's bytes. The gate says when; a converter knows how."""
+"""The ways in which a provider's frames become the client's bytes. The gate says when; a converter knows how.
+
+How one provider's reply is to reach one client.
+
+Checks the tool calls of a reply that passes through. The client gets the provider's bytes whatever is found.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sseproxy.core.errors import ApiError, bad_answer
-from sseproxy.core.events import BlockEnd, BlockStart, Delta, Event, Finish, Reply, Start
+from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event, Finish, Reply, Start
 from sseproxy.core.jsontext import Json, dumps
 from sseproxy.core.model import Part, Thinking
 from sseproxy.formats.failures import read_failure
-from sseproxy.formats.interfaces import Classifier, Writer
+from sseproxy.formats.interfaces import Classifier, ClientRequest, Format, Writer
 from sseproxy.formats.sequencer import MISSHAPEN, Sequencer
 from sseproxy.framing import sse
-from sseproxy.framing.frame import Frame, Shape
-from sseproxy.gate.audit import CallAudit
-from sseproxy.gate.plan import ReplyPlan
+from sseproxy.framing.bodies import AnyDeframer
+from sseproxy.framing.frame import Deframer, Frame, Shape
+
+
+class ReplyPlan(Struct, kw_only=True, frozen=True):
+    asked: ClientRequest
+    client: Format
+    upstream: Format
+    same_family: bool  # what only that family knows may pass
+    asked_stream: bool  # of the provider
+    max_event_bytes: int
+    max_folded_bytes: int
+    classifier: Callable[[ReplyPlan], Classifier]
+    converter: Callable[[ReplyPlan, Shape], type[Converter]]  # chosen when the reply's shape is known
+    deframer: type[Deframer] = AnyDeframer
+    editors: tuple[Callable[[], Editor], ...] = ()  # for a reply that is rebuilt
+    issuer: str = ""  # who signs the reply's reasoning
+
+
+class CallAudit:
+    """Reads from the first call on, so that a reply without one costs nothing."""
+
+    def __init__(self, plan: ReplyPlan) -> None:
+        self._sequencer = Sequencer("", same_format=False, object_arguments=False)
+        self._decoder = plan.upstream.decoder(self._sequencer)
+        self._room = plan.max_folded_bytes
+        self._following = True
+
+    def read(self, frame: Frame, data: Json) -> None:
+        self._room -= len(frame.raw)
+        self._following = self._following and self._room >= 0
+        if self._following:
+            try:
+                (self._decoder.body if frame.shape is Shape.BODY else self._decoder.frame)(data)
+            except (ApiError, *MISSHAPEN):  # a reply that cannot be rebuilt may still be sound
+                self._following = False
+            self._sequencer.take()
+
+    def fault(self) -> str | None:
+        """Once the reply is complete: what is wrong with its calls."""
+        if self._following:
+            with suppress(ApiError, *MISSHAPEN):
+                self._decoder.end()
+        if self._sequencer.repairs:
+            return bad_answer("repeated a tool call's arguments, so that their pieces do not join").message
+        return self._sequencer.broken_call
 
 
 def unreadable(plan: ReplyPlan, frame: Frame | None) -> ApiError:

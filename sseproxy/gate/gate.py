@@ -10,8 +10,7 @@ from sseproxy.formats.interfaces import Signal
 from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.framing.frame import DONE as SENTINEL
 from sseproxy.framing.frame import Frame, Piece, Shape
-from sseproxy.gate.converters import Converter, unreadable
-from sseproxy.gate.plan import ReplyPlan
+from sseproxy.gate.converters import Converter, ReplyPlan, unreadable
 from sseproxy.gate.stream import ClientStream
 from sseproxy.gate.table import DONE, END, FAIL, FINISHING, OPENING, OUTPUT, TABLE, WAITING
 

@@ -1,5 +1,10 @@
-"""What every operation provides. As it stands, it passes a JSON body through in both directions."""
+"""What every operation provides. As it stands, it passes a JSON body through in both directions.
 
+Several calls to one target that make one answer.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar
 
 from sseproxy.config.schema import Provider
@@ -8,13 +13,26 @@ from sseproxy.core.jsontext import Json
 from sseproxy.core.record import Tokens
 from sseproxy.formats.interfaces import Classifier, ClientRequest, Destination, Format, Signal
 from sseproxy.framing.frame import Shape
-from sseproxy.gate.converters import BodyForwarder, Converter
-from sseproxy.gate.plan import ReplyPlan
-from sseproxy.operations.batches import Batches
-from sseproxy.providers.endpoints.endpoint import Endpoint
-from sseproxy.providers.endpoints.registry import endpoint_for
-from sseproxy.translate import billable
+from sseproxy.gate.converters import BodyForwarder, Converter, ReplyPlan
+from sseproxy.providers.endpoints import Endpoint, endpoint_for
 from sseproxy.translate.bodies import Translation
+from sseproxy.translate.estimate import USUAL_OUTPUT, estimated, prompt_tokens
+
+
+class Batches(ABC):
+    """Each of `bodies` is posted to `url` in turn. `add` and `answer` run on the thread that makes the calls."""
+
+    def __init__(self, url: str, bodies: list[bytes], dropped: list[str]) -> None:
+        self.url, self.bodies, self.dropped = url, bodies, dropped
+        self.size = 0  # the bytes of the answer so far
+
+    @abstractmethod
+    def add(self, reply: bytes, headers: Mapping[str, str]) -> None:
+        """Take the next call's reply. Raises an `ApiError` if it is not a whole one."""
+
+    @abstractmethod
+    def answer(self) -> bytes:
+        """The client's body, once every call has its reply."""
 
 
 class Operation:
@@ -54,15 +72,15 @@ class Operation:
         """What a budget sets aside for the request."""
         if not self.is_billed:
             return None
-        prompt = sum(billable.prompt_tokens(memoryview(value)) for value in asked.fields.values())
-        limit = (client.wire.output_limit(asked.fields) or billable.USUAL_OUTPUT) if self.writes_text else 0
+        prompt = sum(prompt_tokens(memoryview(value)) for value in asked.fields.values())
+        limit = (client.wire.output_limit(asked.fields) or USUAL_OUTPUT) if self.writes_text else 0
         return Tokens(input=prompt, output=limit * max(asked.choices, 1))
 
     def estimate(self, prompt: int, reported: Tokens | None, events: int, size: int) -> Tokens | None:
         """What a budget is charged for an attempt that was not fully reported. See `billable.estimated`."""
         if not self.is_billed:
             return None
-        return billable.estimated(reported, prompt, *((events, size) if self.writes_text else (0, 0)))
+        return estimated(reported, prompt, *((events, size) if self.writes_text else (0, 0)))
 
     def stand_in(self, asked: ClientRequest, client: Format, failure: ApiError, status: int | None) -> Json | None:
         """The gateway's own estimate, if the failure shows that the provider lacks the operation.

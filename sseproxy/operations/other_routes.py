@@ -8,12 +8,11 @@ from sseproxy.formats.openai.other_routes import PATHS, CompletionClassifier, Me
 from sseproxy.formats.openai.wire import OpenAIWire
 from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.framing import sse
+from sseproxy.framing.bodies import RawDeframer
 from sseproxy.framing.frame import Frame, Shape, too_large
-from sseproxy.framing.raw import RawDeframer
-from sseproxy.gate.converters import BodyForwarder, Converter, StreamForwarder, unreadable
-from sseproxy.gate.plan import ReplyPlan
+from sseproxy.gate.converters import BodyForwarder, Converter, ReplyPlan, StreamForwarder, unreadable
 from sseproxy.operations.operation import Operation
-from sseproxy.providers.endpoints.endpoint import ChatEndpoint, Endpoint
+from sseproxy.providers.endpoints import ChatEndpoint, Endpoint
 
 
 class _JsonEndpoint(Endpoint):

@@ -1,9 +1,7 @@
 """The operations, by the name that a request and its record carry."""
 
-from sseproxy.operations.compact import Compact
-from sseproxy.operations.count import Count
-from sseproxy.operations.embed import Embed
-from sseproxy.operations.generate import Generate
+from sseproxy.operations.conversations import Compact, Count, Generate
+from sseproxy.operations.embeddings import Embed
 from sseproxy.operations.operation import Operation
 from sseproxy.operations.other_routes import OTHER_ROUTES
 

@@ -9,8 +9,7 @@ import msgspec
 
 from sseproxy.config.schema import Provider
 from sseproxy.core.jsontext import Json, without
-from sseproxy.core.patterns import matches
-from sseproxy.core.profile import Profile
+from sseproxy.core.profile import Profile, matches
 
 _PREFIX = re.compile(r"^(ft:|([a-z-]+\.)+(?=[a-z]))")  # a fine-tuned model's, or Bedrock's region and vendor
 _CLAUDE = re.compile(r"claude-(?:([a-z]+)-)?(\d\d?)(?:-(\d\d?))?(?!\d)(?:-([a-z]+))?")  # the family came last until 4

@@ -1,10 +1,14 @@
-"""What the WSGI server reveals beyond the standard: the client's socket, its upload, and that it is shutting down."""
+"""What the WSGI server reveals beyond the standard: the client's socket, its upload, and that it is shutting down.
+
+What a request that has shown a key and the worker of `serve` tell each other. Other servers say nothing.
+"""
 
 import select
 import signal
 import socket
 import struct
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -120,3 +124,13 @@ def _stock_worker() -> Any:
     """Gunicorn's own worker tells an app nothing, but the handler of SIGTERM is one of its methods."""
     owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
     return owner if hasattr(owner, "alive") and hasattr(owner, "cfg") else None
+
+
+class _Current(threading.local):
+    """The worker sets these on each request's thread."""
+
+    refusal: Callable[[int], str | None] | None = None  # given the open requests: why this one cannot be taken on
+    note_reads: Callable[[int, float], None] | None = None  # takes a provider's reads, and their wait for the thread
+
+
+current = _Current()

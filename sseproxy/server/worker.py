@@ -18,13 +18,10 @@ from gunicorn.http import RequestParser
 from gunicorn.http.errors import NoMoreData
 from gunicorn.workers.gthread import ThreadWorker
 
-from sseproxy.server import admission
-from sseproxy.server.connection import Connection
-from sseproxy.server.host import set_kernel_timeout
-from sseproxy.server.lobby import HEAD_SECONDS, Lobby
-from sseproxy.server.pinning import Pin
+from sseproxy.server.host import current, set_kernel_timeout
+from sseproxy.server.load import FEW, WINDOW, Pin, Saturation
+from sseproxy.server.lobby import HEAD_SECONDS, Connection, Lobby
 from sseproxy.server.refusals import OUT_OF_DESCRIPTORS, OUT_OF_THREADS, SATURATED, Refusals
-from sseproxy.server.saturation import FEW, WINDOW, Saturation
 from sseproxy.upstream import threads
 
 TICK = 0.5
@@ -149,8 +146,8 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
         then = _close
         parser = RequestParser(self.cfg, conn.sock, conn.client)
         parser.unreader.unread(conn.received)
-        admission.current.refusal = partial(self._admit, conn)
-        admission.current.note_reads = self._saturation.note_reads
+        current.refusal = partial(self._admit, conn)
+        current.note_reads = self._saturation.note_reads
         try:
             if not conn.known:  # from then on the app has set the time-out
                 conn.sock.setblocking(True)  # some systems pass the listener's mode on
@@ -165,7 +162,7 @@ class StreamWorker(ThreadWorker):  # type: ignore[misc]
             self.handle_error(conn.request, conn.sock, conn.client, error)
             then = self._lobby.see_out
         finally:
-            admission.current.refusal = None
+            current.refusal = None
             self.method_queue.defer(self._finish, conn, then)
 
     def _admit(self, conn: Connection, open_requests: int) -> str | None:

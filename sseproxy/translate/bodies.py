@@ -12,13 +12,9 @@ from sseproxy.core.model import Request
 from sseproxy.core.signatures import is_sealed
 from sseproxy.formats.interfaces import ClientRequest, Destination, Format, Wire, plain
 from sseproxy.formats.registry import FORMATS
-from sseproxy.translate.editors.call_ids import FreshCallIds
-from sseproxy.translate.editors.stops import Stops, check_stops
-from sseproxy.translate.editors.think_tags import ThinkTags
-from sseproxy.translate.fitting import fit
-from sseproxy.translate.history import tidy
-from sseproxy.translate.hosted import refuse_unserved_search
-from sseproxy.translate.names import Aliases
+from sseproxy.translate.editors import FreshCallIds, Stops, ThinkTags, check_stops
+from sseproxy.translate.fitting import Aliases, fit
+from sseproxy.translate.history import refuse_unserved_search, tidy
 
 
 class Translation(Struct, frozen=True):

@@ -1,11 +1,72 @@
-"""Gives a conversation the shape that every provider demands."""
+"""Gives a conversation the shape that every provider demands.
 
+Finds media that a client packed into a tool result's text, where a model would read base64 as words.
+
+Tools that a provider runs itself. A model that silently lost its only tool would invent the results.
+"""
+
+import re
 from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any
 
-from sseproxy.core.errors import CallerError, bad_request
+from sseproxy.core.errors import ApiError, CallerError, bad_request
+from sseproxy.core.jsontext import as_text, check_size, loads
 from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, Tool, qualified
-from sseproxy.translate.hosted import settle_hosted
-from sseproxy.translate.packed import unpacked
+from sseproxy.formats.reading import attached, inline, linked
+
+_DATA_URL = re.compile(r"data:(image/[\w.+-]+|application/pdf);base64,[\w+/=-]+", re.ASCII)
+_WHERE = "a tool result"
+
+
+def unpacked(part: Part) -> list[Part]:
+    """The parts in a text that is one data URL, or a JSON list of some format's parts. Any other stays whole."""
+    if _DATA_URL.fullmatch(part.text):
+        return [linked(part.text, "", _WHERE)]
+    if part.text.startswith("[") and ("base64" in part.text or '"mimeType"' in part.text):
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError, ApiError):
+            check_size(part.text.encode(errors="replace"))
+            parts = list(map(_part, loads(part.text)))
+            if any(isinstance(each, Media) for each in parts):
+                return parts
+    return [part]
+
+
+def _part(item: Any) -> Part:
+    kind = item["type"]
+    if kind in ("input_image", "image_url"):
+        url = item["image_url"]
+        return linked(url if isinstance(url, str) else url["url"], "image/jpeg", _WHERE)
+    if kind == "input_file":
+        return attached(item["file_data"], _WHERE, item.get("filename"))
+    if kind in ("image", "document"):
+        source = item.get("source", item)
+        return inline(source.get("media_type") or source["mimeType"], source["data"], _WHERE)
+    return Text(text=item["text"] if isinstance(item.get("text"), str) else as_text(item))
+
+
+def settle_hosted(request: Request) -> None:
+    """Keep the web search if the answer depends on it. Beside functions, hosted tools are dropped."""
+    forced = [tool for tool in request.hosted if tool.forced]
+    alone = not request.tools and request.tool_choice != "none" and not request.allowed_tools
+    needed = forced or (request.hosted if alone else [])
+    kept = next((tool for tool in needed if tool.search), None)
+    if needed and not kept:
+        raise bad_request(needed[0].field, f"({needed[0].kind}) is run by its vendor, and the answer depends on it.")
+    request.dropped += [f"{tool.field}: {tool.kind}" for tool in request.hosted if tool is not kept]
+    request.hosted = [kept] if kept else []
+    if kept and kept.search:
+        request.web_search = kept.search
+        request.web_search.forced = request.tool_choice == "required"
+        request.tool_choice, request.allowed_tools = None, []
+
+
+def refuse_unserved_search(request: Request) -> None:
+    """After rendering, since a format that has a web search takes it."""
+    if request.web_search:
+        tool = request.hosted[0]
+        raise bad_request(tool.field, f"({tool.kind}) needs a web search, which the provider's format does not have.")
+
 
 NO_RESULT = "No result was given for this call."
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import requests
 
-from sseproxy.framing.deframer import is_event_stream
+from sseproxy.framing.bodies import is_event_stream
 from sseproxy.framing.frame import Piece, too_large
 
 _LINE_ENDING = re.compile(rb"\r\n?|\n")

@@ -11,8 +11,8 @@ from werkzeug import Request
 from sseproxy.config import Config
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import CallerError, ConfigError, GatewayError, worth_hiding
-from sseproxy.core.patterns import matches
-from sseproxy.state.keys.directory import Directory
+from sseproxy.core.profile import matches
+from sseproxy.storage.keys.directory import Directory
 
 _KEY_HEADERS = ("HTTP_X_API_KEY", "HTTP_X_GOOG_API_KEY", "HTTP_API_KEY")
 _GOOGLE_PREFIX = re.compile(r"^((?:[^/]+/)?)models/")
@@ -26,7 +26,7 @@ ADD_A_KEY = 'add a client key (sseproxy keys add NAME, or [keys.NAME] with key_e
 class Access:
     def __init__(self, config: Config, standalone: bool, before: Access | None = None) -> None:
         self._config, self._standalone = config, standalone
-        self.keys: Directory = Directory(config, standalone=standalone, before=before.keys if before else None)
+        self.keys: Directory = Directory(config, before=before.keys if before else None)
         self.reload_failure: tuple[float, str] | None = None  # when and why this configuration stayed in force
 
     def guard(self, request: Request) -> None:
@@ -93,7 +93,7 @@ def check_host(config: Config) -> None:
     """Refuses to listen for other machines if all of them would be turned away."""
     if is_loopback(config.server.host) or config.server.no_auth or config.keys:
         return
-    with closing(Directory(config, standalone=True)) as keys:
+    with closing(Directory(config.as_program())) as keys:
         if not keys.needed:
             raise ConfigError(f"server.host: {config.server.host} is open to other machines; {ADD_A_KEY} (--no-auth)")
 

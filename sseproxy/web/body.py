@@ -12,7 +12,7 @@ from werkzeug import Request
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, CallerError
-from sseproxy.core.jsonsize import check_size
+from sseproxy.core.jsontext import check_size
 from sseproxy.server.host import STALLED, upload_reader
 
 LEAST_RATE = 4096  # bytes a second, on average

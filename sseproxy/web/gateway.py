@@ -8,23 +8,24 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from msgspec.structs import replace
 from werkzeug import Request, Response
 
+from sseproxy.accounting.recorder import Recorder, has_budget
 from sseproxy.config import Config
 from sseproxy.core.record import Record
-from sseproxy.exchange import stages
-from sseproxy.exchange.attribution import Attribution, request_id_of, tags_of
-from sseproxy.exchange.backends import Backends
-from sseproxy.exchange.caller import Caller
-from sseproxy.exchange.exchange import Answer, Exchange
-from sseproxy.exchange.local import local_reply
-from sseproxy.exchange.observer import Observer, OnRecord
+from sseproxy.engine import stages
+from sseproxy.engine.attribution import Attribution, request_id_of, tags_of
+from sseproxy.engine.backends import Backends
+from sseproxy.engine.caller import Caller
+from sseproxy.engine.exchange import Answer, Exchange
+from sseproxy.engine.local import local_reply
+from sseproxy.engine.observer import OnRecord
+from sseproxy.engine.stage import StoredResponses
 from sseproxy.formats import registry
-from sseproxy.ops import log
-from sseproxy.ops.accounting import Accounting, has_budget
-from sseproxy.ops.captures import Capture
-from sseproxy.ops.traces.tracer import Tracer
+from sseproxy.monitoring import log
+from sseproxy.monitoring.captures import Capture
+from sseproxy.monitoring.traces import Tracer
 from sseproxy.routing.cooldowns import Cooldowns
+from sseproxy.server.folder import shared_folder
 from sseproxy.server.host import Drain
-from sseproxy.state.responses.stage import StoredResponses
 from sseproxy.upstream import threads
 from sseproxy.web import budgets, intake, pages, paths, views
 from sseproxy.web.access import Access
@@ -52,8 +53,8 @@ class Gateway:
         self._on_request, self._on_complete = on_request, on_complete
         self._cooldowns = Cooldowns()
         self._setup = Backends(config, self._cooldowns), Access(config, self._standalone)
-        self._accounting = Accounting(config, self._cooldowns, standalone=self._standalone)
-        self._stored = StoredResponses(config, standalone=self._standalone)
+        self._accounting = Recorder(config, self._cooldowns, shared_folder if self._standalone else lambda: None)
+        self._stored = StoredResponses(config)
         self._tracer = Tracer(config)
         self._slots = Slots(config.server.max_streams, self._accounting.add_streams)
         self._drain = Drain(config.server.drain_timeout)
@@ -95,7 +96,7 @@ class Gateway:
         config, secrets = backends.config, backends.keyring.secrets
         client, route = registry.routed(path) or (registry.guessed(path, request.headers.get), None)
         caller = Caller(request.headers.get, self._drain.stop_at)
-        finished = partial(self._finished, self._tracer.follow(caller.header))
+        finished = partial(self._finished, caller.header)
         exchange = Exchange(client, config.server, caller, [OnRecord(finished)], secrets)
         watch_client(exchange, request.environ)
         if config.server.captures:
@@ -129,9 +130,8 @@ class Gateway:
         stored = partial(self._stored.stage, backends)
         return [stored, local_reply] if backends.config.server.local_replies else [stored]
 
-    def _finished(self, traced: list[Observer], record: Record) -> None:
+    def _finished(self, header: Callable[[str], str | None], record: Record) -> None:
         record = self._accounting.record(record, wait_for_price=bool(self._on_complete))
-        for observer in traced:  # only now does the record have its costs
-            observer.finished(record)
+        self._tracer.add(record, header)
         log_format = self._setup[0].config.server.log_format
         log.report(record, self._on_complete, to_stderr=self._standalone, log_format=log_format)

@@ -9,8 +9,8 @@ from werkzeug.exceptions import HTTPException
 
 from sseproxy.core.errors import CallerError, bad_request
 from sseproxy.core.jsontext import Fields, Json, dumps, loads, split_object
-from sseproxy.exchange import attribution
-from sseproxy.exchange.exchange import Exchange
+from sseproxy.engine import attribution
+from sseproxy.engine.exchange import Exchange
 from sseproxy.formats.interfaces import ClientRequest
 
 

@@ -11,12 +11,12 @@ from werkzeug import Request
 from sseproxy.core.errors import CallerError
 from sseproxy.core.jsontext import Fields, dumps
 from sseproxy.core.signatures import MARK
-from sseproxy.exchange.attribution import user_of
-from sseproxy.exchange.exchange import Exchange
-from sseproxy.exchange.observer import OnRecord
+from sseproxy.engine.attribution import user_of
+from sseproxy.engine.exchange import Exchange
+from sseproxy.engine.observer import OnRecord
 from sseproxy.formats.interfaces import ClientRequest, fields_of
 from sseproxy.routing.router import Router
-from sseproxy.upstream.forms import Upload
+from sseproxy.upstream.bodies import Upload
 from sseproxy.web.access import Access
 from sseproxy.web.body import read_body
 from sseproxy.web.slots import Slot

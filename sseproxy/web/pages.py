@@ -4,14 +4,14 @@ import re
 
 from werkzeug import Request, Response
 
+from sseproxy.accounting.recorder import Recorder
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.jsontext import Json, dumps
-from sseproxy.exchange.backends import Backends
+from sseproxy.engine.backends import Backends
+from sseproxy.engine.stage import StoredResponses
 from sseproxy.formats import registry
 from sseproxy.formats.interfaces import VERSION, Wire
-from sseproxy.ops.accounting import Accounting
 from sseproxy.routing.router import Router
-from sseproxy.state.responses.stage import StoredResponses
 from sseproxy.web import own_key, status, stored_pages
 from sseproxy.web.access import Access
 
@@ -20,7 +20,7 @@ _OWN_KEY = re.compile(VERSION + "/key")
 
 
 def respond(
-    request: Request, path: str, backends: Backends, access: Access, accounting: Accounting, stored: StoredResponses
+    request: Request, path: str, backends: Backends, access: Access, accounting: Recorder, stored: StoredResponses
 ) -> Response:
     if status.is_page(request, path):
         return status.respond(request, path, backends.config, access, accounting)
@@ -76,8 +76,8 @@ def _models(wire: Wire, name: str | None, router: Router, access: Access, key: s
     return wire.model_entry(name)
 
 
-def _metrics(accounting: Accounting) -> Response:
-    body, content_type = accounting.metrics()
+def _metrics(accounting: Recorder) -> Response:
+    body, content_type = accounting.exposition()
     return Response(body, content_type=content_type)
 
 

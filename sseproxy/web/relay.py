@@ -8,23 +8,24 @@ from werkzeug import Response
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import bad_request
 from sseproxy.core.record import Record
-from sseproxy.exchange.attempts import from_reply
-from sseproxy.exchange.caller import Caller
-from sseproxy.exchange.exchange import Answer, Exchange
-from sseproxy.exchange.observer import OnRecord
-from sseproxy.exchange.outbound import reply_plan
+from sseproxy.engine.attempts import from_reply
+from sseproxy.engine.caller import Caller
+from sseproxy.engine.exchange import Answer, Exchange
+from sseproxy.engine.observer import OnRecord
+from sseproxy.engine.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.formats.registry import FORMATS
-from sseproxy.ops import log
+from sseproxy.monitoring import log
 from sseproxy.server.host import Drain
-from sseproxy.upstream import given
+from sseproxy.upstream.reader import Response as Upstream
+from sseproxy.upstream.reader import keys_sent, read_timeout, reader_of
 from sseproxy.web.responding import respond
 
 _DEFAULTS = Server()
 
 
 def relay(
-    upstream: given.Response,
+    upstream: Upstream,
     format: str,
     *,
     to: str | None = None,
@@ -41,8 +42,8 @@ def relay(
             upstream.close()
             raise ValueError(f"{name!r} is not a format; use one of {', '.join(FORMATS)}")
     client, provider = FORMATS[to or format], FORMATS[format]
-    server, keys = _DEFAULTS, given.keys_sent(upstream)
-    if timeout := given.read_timeout(upstream):  # the call's own ends a silence; opening frames are no silence to it
+    server, keys = _DEFAULTS, keys_sent(upstream)
+    if timeout := read_timeout(upstream):  # the call's own ends a silence; opening frames are no silence to it
         server = replace(server, idle_timeout=timeout, first_output_timeout=max(timeout, server.first_output_timeout))
     caller = Caller(stop_at=Drain(server.drain_timeout).stop_at)
     exchange = Exchange(client, server, caller, [OnRecord(lambda done: log.report(done, on_complete))], lambda: keys)
@@ -54,6 +55,6 @@ def relay(
             upstream.close()
             raise bad_request("stream", "must be true or false.")
         plan = reply_plan(exchange.asked, client, provider, server, asked_stream=stream is True, issuer=format)
-        yield from from_reply(exchange, given.reader_of(upstream), plan)
+        yield from from_reply(exchange, reader_of(upstream), plan)
 
     return respond(exchange, answer())

@@ -10,7 +10,7 @@ from wsgiref.types import WSGIEnvironment
 from werkzeug import Response
 from werkzeug.datastructures import Headers
 
-from sseproxy.exchange.exchange import CLIENT_LEFT, Answer, Exchange
+from sseproxy.engine.exchange import CLIENT_LEFT, Answer, Exchange
 from sseproxy.server.host import client_socket, has_left, reset_unless_whole
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from sseproxy.core.errors import GatewayError
 from sseproxy.core.record import Record
-from sseproxy.exchange.exchange import Exchange
-from sseproxy.exchange.observer import Observer
-from sseproxy.server import admission
+from sseproxy.engine.exchange import Exchange
+from sseproxy.engine.observer import Observer
+from sseproxy.server.host import current
 
 SLOT_WAIT = 0.05  # a client can be back before its last request has been cleaned up
 CLOSE_WAIT = 3.0  # a thread that is stuck on its client is not waited for longer
@@ -25,13 +25,13 @@ class Slots:
         self.pending = _PendingBytes()
 
     def take(self, exchange: Exchange) -> "Slot":
-        if (refusal := admission.current.refusal) and (reason := refusal(len(self.open))):
+        if (refusal := current.refusal) and (reason := refusal(len(self.open))):
             raise _full(reason)
         if not self.free.acquire(timeout=SLOT_WAIT):
             raise _full("All streams are taken (max_streams).")
         self.open.add(slot := Slot(self, exchange))
         exchange.observers.append(slot)
-        exchange.caller.note_reads = admission.current.note_reads
+        exchange.caller.note_reads = current.note_reads
         self.on_change(1)
         return slot
 

@@ -6,9 +6,9 @@ import time
 
 from sseproxy.config import Config
 from sseproxy.core.errors import ConfigError
-from sseproxy.exchange.backends import Backends
-from sseproxy.ops.log import take_over
-from sseproxy.ops.traces.tracer import Tracer
+from sseproxy.engine.backends import Backends
+from sseproxy.monitoring.log import take_over
+from sseproxy.monitoring.traces import Tracer
 from sseproxy.web.access import Access
 from sseproxy.web.gateway import Gateway
 
@@ -18,6 +18,9 @@ log = logging.getLogger("sseproxy")
 class Standalone(Gateway):
     _standalone = True
     _serving = False  # a master only hands its state on to the workers that it forks
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.as_program())
 
     def check(self) -> None:
         self._accounting.check()
@@ -35,6 +38,7 @@ class Standalone(Gateway):
 
     def reload(self, config: Config) -> None:
         """Open streams keep the old connections, and close them when they end."""
+        config = config.as_program()
         backends, access = self._setup
         reloaded = Access(config, self._standalone, before=access)
         self._setup, self._tracer = (Backends(config, self._cooldowns), reloaded), Tracer(config)
@@ -52,7 +56,7 @@ class Standalone(Gateway):
 
     def _publish(self) -> None:
         if self._serving:
-            self._accounting.recorder().metrics.reloaded(self._setup[1].reload_failure is None)
+            self._accounting.metrics.reloaded(self._setup[1].reload_failure is None)
 
 
 def create_app(path: str | os.PathLike[str] | None = None) -> Gateway:

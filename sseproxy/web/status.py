@@ -5,9 +5,9 @@ from urllib.parse import quote
 
 from werkzeug import Request, Response
 
+from sseproxy.accounting.recorder import Recorder
 from sseproxy.config import Config
 from sseproxy.core.errors import ApiError
-from sseproxy.ops.accounting import Accounting
 from sseproxy.web.access import Access
 
 CHALLENGE = 'Basic realm="sseproxy: any name, and an admin key as the password"'
@@ -18,8 +18,8 @@ def is_page(request: Request, path: str) -> bool:
     return request.method in ("GET", "HEAD") and bool(_PATHS.fullmatch(path))
 
 
-def respond(request: Request, path: str, config: Config, access: Access, accounting: Accounting) -> Response:
-    from sseproxy.ops.status import keys, overview, rendering, requests
+def respond(request: Request, path: str, config: Config, access: Access, accounting: Recorder) -> Response:
+    from sseproxy.web.status_pages import keys, overview, rendering, requests
 
     prefix = quote(request.root_path)
     headers = {
@@ -38,7 +38,7 @@ def respond(request: Request, path: str, config: Config, access: Access, account
         return Response(page, status, headers, mimetype="text/html")
     site = rendering.Site(
         config=config,
-        recorder=accounting.recorder(),
+        recorder=accounting,
         keys=access.keys.listed(),
         keys_needed=access.keys.needed,
         origin=request.host_url.rstrip("/"),

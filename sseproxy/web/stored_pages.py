@@ -7,13 +7,13 @@ from werkzeug import Request, Response
 
 from sseproxy.core.errors import CallerError, bad_request
 from sseproxy.core.jsontext import Json, dumps
-from sseproxy.exchange.backends import Backends
+from sseproxy.engine.backends import Backends
+from sseproxy.engine.conversation import listed_id
+from sseproxy.engine.holder import ask_holder, is_configured
+from sseproxy.engine.stage import StoredResponses, why_unknown
 from sseproxy.formats.interfaces import VERSION
 from sseproxy.formats.responses.history import as_listed, page_of
-from sseproxy.state.responses.conversation import listed_id
-from sseproxy.state.responses.holder import ask_holder, is_configured
-from sseproxy.state.responses.stage import StoredResponses, why_unknown
-from sseproxy.state.responses.store import Account, Kept
+from sseproxy.storage.responses.store import Account, Kept
 
 ROUTE = re.compile(VERSION + r"/responses/(?P<id>[^/.][^/]*)(?P<items>/input_items)?")
 _PASSED_QUERY = ("after", "limit", "order", "include", "include[]")  # never `key`

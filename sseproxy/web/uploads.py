@@ -10,7 +10,7 @@ from werkzeug.sansio.multipart import Data, Epilogue, Event, Field, File, Multip
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import CallerError, bad_request
 from sseproxy.core.jsontext import Fields, dumps
-from sseproxy.upstream.forms import Upload
+from sseproxy.upstream.bodies import Upload
 from sseproxy.web.body import pieces
 
 MAX_PARTS = 1000

@@ -5,8 +5,7 @@ import subprocess
 
 import pytest
 
-from sseproxy.cli.demo.provider import FAULTS
-from sseproxy.cli.demo.script import TEXT
+from sseproxy.cli.demo.provider import FAULTS, TEXT
 from tests.support.client import ask
 from tests.support.environment import PATIENCE, free_port
 from tests.support.questions import FORMATS, PAIRS

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sseproxy.cli.litellm.vendors import VENDORS
-from sseproxy.cli.litellm.writing import as_toml
+from sseproxy.cli.litellm.command import as_toml
+from sseproxy.cli.litellm.providers import VENDORS
 from sseproxy.cli.main import main
 from sseproxy.config.loading import outline
 from tests.support.client import ask

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sseproxy.framing.deframer import AnyDeframer
+from sseproxy.framing.bodies import AnyDeframer
 from sseproxy.upstream.lines import pieces
 from tests.gate.harness import gate_alone
 from tests.support import answers

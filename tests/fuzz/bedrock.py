@@ -2,7 +2,7 @@
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError
-from sseproxy.exchange.outbound import reply_plan
+from sseproxy.engine.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.formats.registry import FORMATS, PROVIDER_FORMATS
 from sseproxy.framing.eventstream import MessageDeframer

@@ -3,7 +3,7 @@
 import json
 from unittest.mock import patch
 
-from sseproxy.core import jsonsize
+from sseproxy.core import jsontext as jsonsize
 from sseproxy.core.errors import CallerError
 from sseproxy.core.jsontext import dumps, loads, raw_object, split_object
 from sseproxy.server.refusals import Refusals

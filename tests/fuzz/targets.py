@@ -10,16 +10,16 @@ from werkzeug import Request
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, CallerError
-from sseproxy.exchange.resume.policy import said_so_far
-from sseproxy.exchange.resume.request import further_request
+from sseproxy.engine.policy import said_so_far
+from sseproxy.engine.resume import further_request
 from sseproxy.formats.interfaces import ClientRequest, fields_of
 from sseproxy.formats.registry import FORMATS
-from sseproxy.framing.deframer import AnyDeframer
+from sseproxy.framing.bodies import AnyDeframer
 from sseproxy.framing.frame import joined
 from sseproxy.gate.gate import Gate
-from sseproxy.gate.holding import LiveStream
+from sseproxy.gate.stream import LiveStream
 from sseproxy.gate.table import State
-from sseproxy.upstream.forms import Upload
+from sseproxy.upstream.bodies import Upload
 from sseproxy.upstream.lines import pieces
 from sseproxy.web.uploads import read_form
 from tests.fuzz import bedrock, serving

@@ -9,7 +9,7 @@ from werkzeug.test import Client
 import sseproxy
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError
-from sseproxy.exchange.outbound import reply_plan
+from sseproxy.engine.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.formats.registry import FORMATS
 from sseproxy.gate.gate import Gate

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sseproxy.gate.repairs import REPAIRS
+from sseproxy.gate.table import REPAIRS
 from tests.gate.harness import gate_alone, new_gate, whole_app, writes
 from tests.support import answers
 from tests.support.answers import DONE, TEXT, Answer, frame, stream

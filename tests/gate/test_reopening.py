@@ -27,7 +27,7 @@ def test_a_break_does_not():
 
 
 def test_the_grace_period_does_not_cut_it_off(provider, single, monkeypatch):
-    monkeypatch.setattr("sseproxy.exchange.pump.GRACE", 0.05)
+    monkeypatch.setattr("sseproxy.engine.pump.GRACE", 0.05)
     provider.script("m", Reply(b"".join(GOES_ON[:-1]), 0.3, GOES_ON[-1], answers.DONE))
     assert ask(single().url, "anthropic", stream=True).read().text == answers.TEXT.text
 

@@ -17,8 +17,8 @@ from msgspec.json import encode
 from msgspec.structs import astuple
 
 from sseproxy.core.record import Attempt
-from sseproxy.ops.ledger.interface import ledger_at
-from sseproxy.ops.ledger.search import Filter, find, index_update, search
+from sseproxy.storage.ledger.interface import ledger_at
+from sseproxy.storage.ledger.search import Filter, find, index_update, search
 from tests.benchmark.processes import Tree
 from tests.ops.conftest import RedisServer
 from tests.ops.samples import row

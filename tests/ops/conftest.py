@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 import redis
 
-from sseproxy.ops import journal
-from sseproxy.ops.ledger.interface import RedisAddress, ledger_at
+from sseproxy.accounting import journal
+from sseproxy.storage.ledger.interface import RedisAddress, ledger_at
 from tests.ops import samples
 from tests.ops.programs import program
 from tests.support.environment import free_port, made_up_key, wait_for
@@ -73,4 +73,4 @@ def operations():
 def _key_and_quick_retries(monkeypatch):
     monkeypatch.setenv("TEAM_KEY", made_up_key("TEAM_KEY"))
     monkeypatch.setattr(journal, "RETRY_SECONDS", 0)
-    monkeypatch.setattr("sseproxy.ops.recorder.INTERVAL", 0.02)
+    monkeypatch.setattr("sseproxy.accounting.writer.INTERVAL", 0.02)

@@ -1,11 +1,11 @@
-"""The status pages as text, from an `Accounting` alone."""
+"""The status pages as text, from an `Recorder` alone."""
 
 import html
 import re
 
 from sseproxy.config.keys import Key
-from sseproxy.ops.status.overview import overview
-from sseproxy.ops.status.rendering import Site
+from sseproxy.web.status_pages.overview import overview
+from sseproxy.web.status_pages.rendering import Site
 
 
 def site_of(ops, origin="http://127.0.0.1", **more):

@@ -7,13 +7,13 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
+from sseproxy.accounting.recorder import Recorder
 from sseproxy.config import Config
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt, Record, Tokens
-from sseproxy.ops.accounting import Accounting
-from sseproxy.ops.ledger.interface import ledger_at
-from sseproxy.ops.ledger.rows import row_of
 from sseproxy.routing.cooldowns import Cooldowns
+from sseproxy.storage.ledger.interface import ledger_at
+from sseproxy.storage.ledger.rows import row_of
 
 TOKENS = Tokens(input=100, output=20)
 USD = 0.1  # what TOKENS cost at the provider "paid"
@@ -57,7 +57,8 @@ def config(ledger, *, server=(), prices=(), **limits):
 
 
 def operations(ledger, *, cooldowns=None, standalone=True, **settings):
-    return Accounting(config(ledger, **settings), cooldowns or Cooldowns(), standalone=standalone)
+    made = config(ledger, **settings)
+    return Recorder(made.as_program() if standalone else made, cooldowns or Cooldowns())
 
 
 def stored(location, count=10_000):

@@ -8,8 +8,7 @@ import msgspec
 import pytest
 
 from sseproxy.core.record import Attempt
-from sseproxy.ops.health.board import NOTE, updated
-from sseproxy.ops.health.history import LATELY, WINDOW, History
+from sseproxy.monitoring.health import LATELY, NOTE, WINDOW, History, updated
 from tests.ops.samples import record
 
 GOOD = {"ending": "clean", "status": 200, "first_output_seconds": 0.2}

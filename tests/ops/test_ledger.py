@@ -11,8 +11,8 @@ import pytest
 
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.record import Attempt, Tokens
-from sseproxy.ops.ledger.interface import WrongLedger, ledger_at
-from sseproxy.ops.ledger.totals import DAY, Totals, day_of, expired, month_of
+from sseproxy.storage.ledger.interface import WrongLedger, ledger_at
+from sseproxy.storage.ledger.totals import DAY, Totals, day_of, expired, month_of
 from tests.ops.samples import HOSTILE, record, row, stored
 from tests.support.environment import wait_for
 
@@ -83,7 +83,7 @@ def test_pruning_keeps_the_meters_of_this_month(ledger):
 
 
 def test_retention_is_a_setting(operations, file, monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite.PRUNE_ROWS", 2)
+    monkeypatch.setattr("sseproxy.storage.ledger.sqlite.PRUNE_ROWS", 2)
     with closing(ledger_at(file)) as ledger:
         ledger.append([row(started_at=time.time() - days * DAY) for days in (400, 50, 40, 30, 9, 7, 0)])
     forever = operations(file)
@@ -95,7 +95,7 @@ def test_retention_is_a_setting(operations, file, monkeypatch):
 
 
 def test_writers_that_start_together_share_one_ledger(location, monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite_file.TIMEOUT", 30)
+    monkeypatch.setattr("sseproxy.storage.ledger.sqlite_file.TIMEOUT", 30)
 
     def work(_):
         with closing(ledger_at(location)) as ledger:

@@ -6,8 +6,8 @@ import pytest
 
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt
-from sseproxy.ops.ledger.interface import ledger_at
-from sseproxy.ops.ledger.totals import DAY
+from sseproxy.storage.ledger.interface import ledger_at
+from sseproxy.storage.ledger.totals import DAY
 from tests.ops.samples import TOKENS, admit, admitted, config, record, row
 
 LIMITS = [

@@ -7,10 +7,9 @@ from contextlib import closing
 
 import pytest
 
-from sseproxy.core.billing import Billing
 from sseproxy.core.errors import ConfigError
-from sseproxy.core.record import Attempt
-from sseproxy.ops.ledger.interface import LedgerError, RedisAddress, ledger_at
+from sseproxy.core.record import Attempt, Billing
+from sseproxy.storage.ledger.interface import LedgerError, RedisAddress, ledger_at
 from tests.ops.conftest import RedisServer
 from tests.ops.programs import program
 from tests.ops.samples import admitted, indexed, record, row, stored
@@ -79,7 +78,7 @@ def test_budgets_carry_on_when_the_file_is_removed(operations, file):
 
 
 def test_a_copy_of_the_one_file_holds_what_has_been_indexed(operations, file, monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.journal.INDEX_SECONDS", 0)
+    monkeypatch.setattr("sseproxy.accounting.journal.INDEX_SECONDS", 0)
     ops = operations(file)
     ops.record(record())
     ops.recorder().flush()
@@ -148,7 +147,7 @@ def test_a_cluster_is_refused_at_the_start(operations, tmp_path):
 
 
 def test_a_fault_in_pricing_leaves_a_row_of_unknown_cost(operations, file, monkeypatch, caplog):
-    monkeypatch.setattr("sseproxy.ops.prices.Prices.cost_of", lambda *_: 1 / 0)
+    monkeypatch.setattr("sseproxy.accounting.prices.Prices.cost_of", lambda *_: 1 / 0)
     ops = operations(file)
     ops.record(record())
     ops.close()

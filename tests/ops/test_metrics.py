@@ -22,7 +22,7 @@ def test_a_request_is_counted_under_the_providers_it_tried(operations):
     tokens = Tokens(input=100, output=20, cached=30, reasoning=5)
     ops.record(record(ending="repaired", attempts=attempts, repairs=["mended"], tokens=tokens))
     ops.record(record(provider="unpriced", first_output_seconds=1))
-    text, content_type = ops.metrics()
+    text, content_type = ops.exposition()
     assert content_type.startswith("text/plain")
     assert metric(text, "requests_total", provider="paid", format="openai", status="200", ending="repaired") == 1
     assert metric(text, "attempts_total", provider="down", ending="failed") == 1
@@ -40,10 +40,10 @@ def test_a_request_is_counted_under_the_providers_it_tried(operations):
 def test_model_names_add_no_series(operations):
     ops = operations(False)
     ops.record(record())
-    lines = ops.metrics()[0].count(b"\n")
+    lines = ops.exposition()[0].count(b"\n")
     for name in HOSTILE:
         ops.record(record(name))
-    assert ops.metrics()[0].count(b"\n") == lines
+    assert ops.exposition()[0].count(b"\n") == lines
 
 
 def test_workers_add_up_and_a_dead_one_keeps_its_counters_only(operations, folder):
@@ -55,9 +55,9 @@ def test_workers_add_up_and_a_dead_one_keeps_its_counters_only(operations, folde
     living.record(record())
     for change in 1, 1, -1:
         living.add_streams(change)
-    assert [metric(living.metrics()[0], name) for name in ("requests_total", "open_streams")] == [2, 2]
+    assert [metric(living.exposition()[0], name) for name in ("requests_total", "open_streams")] == [2, 2]
     os.utime(file, (0, 0))
-    assert [metric(living.metrics()[0], name) for name in ("requests_total", "open_streams")] == [2, 1]
+    assert [metric(living.exposition()[0], name) for name in ("requests_total", "open_streams")] == [2, 1]
 
 
 def test_a_folder_that_others_can_write_to_is_not_used(operations, folder, caplog):
@@ -65,13 +65,13 @@ def test_a_folder_that_others_can_write_to_is_not_used(operations, folder, caplo
     folder.chmod(0o777)
     ops = operations(False)
     ops.record(record())
-    assert metric(ops.metrics()[0], "requests_total") == 1
+    assert metric(ops.exposition()[0], "requests_total") == 1
     assert not list(folder.iterdir())
     assert "is not private" in caplog.text
 
 
 def test_an_embedded_gateway_shares_nothing(operations, folder):
-    operations(None, standalone=False).metrics()
+    operations(None, standalone=False).exposition()
     assert not folder.exists()
 
 
@@ -88,7 +88,7 @@ def test_each_attempt_counts_for_its_own_provider(operations):
     ops = operations(False, prices={"openai/*": {"input": 1e6, "output": 0}})
     cut = Attempt(provider="openai", model="m", ending="failed", resumed=True, tokens=Tokens(input=7, output=3))
     ops.record(record(attempts=[cut, Attempt(provider="paid", model="m", ending="clean", tokens=TOKENS)]))
-    text = ops.metrics()[0]
+    text = ops.exposition()[0]
     assert [metric(text, "tokens_total", provider=name, kind="input") for name in ("openai", "paid")] == [7, 100]
     assert [metric(text, "cost_usd_total", provider=name) for name in ("openai", "paid")] == [7, USD]
     assert metric(text, "resumes_total") == metric(text, "resumes_total", provider="openai") == 1

@@ -92,15 +92,15 @@ import sys
 import sseproxy.cli.main
 from sseproxy.config import Config
 from sseproxy.routing.cooldowns import Cooldowns
-from sseproxy.ops.accounting import Accounting
+from sseproxy.accounting.recorder import Recorder
 from sseproxy.core.record import Attempt, Record, Tokens
 
 def heavy():
-    ours = {f"sseproxy.ops.{name}" for name in ("page", "prices", "ledger.rows")}
+    ours = {f"sseproxy.accounting.{name}" for name in ("page", "prices", "ledger.rows")}
     return sorted(sys.modules.keys() & {"sqlite3", "jinja2", "prometheus_client", "redis", "genai_prices", *ours})
 
 config = Config.from_dict({"providers": {"openai": {"api_key_env": "TEAM_KEY"}}})
-ops = Accounting(config, Cooldowns(), standalone=True)
+ops = Recorder(config.as_program(), Cooldowns())
 print(heavy())
 attempts = [Attempt(provider="openai", model="gpt-5", tokens=Tokens(input=9))]
 ops.record(Record(id="1", started_at=1.77e9, client_format="openai", attempts=attempts))
@@ -110,6 +110,6 @@ print(heavy())
 
 
 def test_importing_loads_none_of_this_and_recording_only_its_own_part(tmp_path):
-    needed = ["sqlite3", "sseproxy.ops.ledger.rows", "sseproxy.ops.prices"]
+    needed = ["sqlite3", "sseproxy.storage.ledger.rows", "sseproxy.accounting.prices"]
     assert run(LOADING, tmp_path).splitlines() == ["[]", str(needed)]
     assert stored(tmp_path / "sseproxy.db")[0].usd > 0

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from sseproxy.ops import journal
+from sseproxy.accounting import journal
 from sseproxy.routing.cooldowns import Cooldowns
 from tests.ops.pages import status_page
 from tests.ops.samples import admitted, metric, record, stored
@@ -16,7 +16,7 @@ from tests.support.serve import run_python
 
 @pytest.fixture
 def outage(request, location, monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite_file.TIMEOUT", 0.2)
+    monkeypatch.setattr("sseproxy.storage.ledger.sqlite_file.TIMEOUT", 0.2)
 
     @contextmanager
     def locked():
@@ -35,7 +35,7 @@ def outage(request, location, monkeypatch):
 
 
 def failing(ops):
-    return metric(ops.metrics()[0], "ledger_failing_workers")
+    return metric(ops.exposition()[0], "ledger_failing_workers")
 
 
 def test_rows_wait_and_are_then_written_once(operations, location, outage, caplog):
@@ -46,9 +46,9 @@ def test_rows_wait_and_are_then_written_once(operations, location, outage, caplo
         for each in records:
             ops.record(each)
         wait_for(lambda: failing(ops))
-        assert metric(ops.metrics()[0], "ledger_waiting_rows") == 2500
+        assert metric(ops.exposition()[0], "ledger_waiting_rows") == 2500
         assert "The ledger is failing" in status_page(ops)
-    wait_for(lambda: not metric(ops.metrics()[0], "ledger_waiting_rows"))
+    wait_for(lambda: not metric(ops.exposition()[0], "ledger_waiting_rows"))
     assert [each.id for each in stored(location)] == [each.id for each in records]
     assert "The ledger is failing" not in status_page(ops)
     assert f"{location}: " in caplog.text
@@ -72,7 +72,7 @@ def test_the_backlog_is_bounded_and_losses_are_counted(operations, location, out
         ops.record(record())
         wait_for(lambda: failing(ops))
         assert admitted(ops, 20) == 20
-        dropped = metric(ops.metrics()[0], "ledger_dropped_rows_total")
+        dropped = metric(ops.exposition()[0], "ledger_dropped_rows_total")
         assert dropped >= 11  # the batch that keeps failing waits beside the backlog
         ops.close()
     assert "newer ones are dropped" in caplog.text
@@ -99,7 +99,7 @@ ops.check()
 _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (65536, most))
 admitted(ops, 1000)
-wait_for(lambda: metric(ops.metrics()[0], "ledger_failing_workers"))
+wait_for(lambda: metric(ops.exposition()[0], "ledger_failing_workers"))
 resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
 """
 

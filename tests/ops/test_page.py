@@ -15,9 +15,9 @@ import pytest
 from sseproxy.config.keys import Key
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.record import Attempt
-from sseproxy.ops.status.keys import keys_page
-from sseproxy.ops.status.overview import overview
-from sseproxy.ops.status.requests import PAGE, request_page, requests_page
+from sseproxy.web.status_pages.keys import keys_page
+from sseproxy.web.status_pages.overview import overview
+from sseproxy.web.status_pages.requests import PAGE, request_page, requests_page
 from tests.ops.pages import site_of, status_page, text_of
 from tests.ops.programs import program
 from tests.ops.samples import HOSTILE, TOKENS, metric, record

@@ -10,9 +10,8 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 from msgspec.structs import replace
 
-from sseproxy.core.billing import Billing
-from sseproxy.core.record import Attempt, Tokens
-from sseproxy.ops.prices import NotLookedUp, Prices
+from sseproxy.accounting.prices import NotLookedUp, Prices
+from sseproxy.core.record import Attempt, Billing, Tokens
 from tests.ops.samples import config, record, stored
 from tests.translate.rig import candidate, completion, message, response, through
 

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from sseproxy.config.schema import ClientKey
-from sseproxy.core.billing import Billing
 from sseproxy.core.errors import ApiError
-from sseproxy.core.record import Attempt, Tokens
-from sseproxy.ops.ledger.interface import HOLD_SECONDS, Claim, ledger_at
+from sseproxy.core.record import Attempt, Billing, Tokens
+from sseproxy.storage.ledger.interface import HOLD_SECONDS, Claim, ledger_at
 from tests.ops.samples import TOKENS, record, stored
 
 FOR_TWO = [{"tokens_per_day": 240}, {"usd_per_day": 0.2}, {"usd_per_month": 0.2}]
@@ -19,8 +18,8 @@ FOR_TWO = [{"tokens_per_day": 240}, {"usd_per_day": 0.2}, {"usd_per_month": 0.2}
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.limits.PAUSES", (0,))
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite_file.TIMEOUT", 30)
+    monkeypatch.setattr("sseproxy.accounting.limits.PAUSES", (0,))
+    monkeypatch.setattr("sseproxy.storage.ledger.sqlite_file.TIMEOUT", 30)
 
 
 def refusal(ops, request_id, most=TOKENS, key="team", **limits):
@@ -118,11 +117,11 @@ def test_the_hold_of_a_killed_worker_lapses(location, monkeypatch):
 
 
 def test_a_long_request_renews_its_hold(operations, file, monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.journal.HOLD_SECONDS", 0)
+    monkeypatch.setattr("sseproxy.accounting.journal.HOLD_SECONDS", 0)
     here = operations(file)
     assert refusal(here, "long", tokens_per_day=1) is None
     later = time.time() + 2 * HOLD_SECONDS
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite.time", type("Clock", (), {"time": lambda: later}))
+    monkeypatch.setattr("sseproxy.storage.ledger.sqlite.time", type("Clock", (), {"time": lambda: later}))
     here.recorder().flush()
     assert refusal(operations(file), "second", tokens_per_day=1)
 

@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from sseproxy.core.record import Attempt
-from sseproxy.ops.ledger import redis_scripts
-from sseproxy.ops.ledger.interface import MAX_PROBES, ledger_at
-from sseproxy.ops.ledger.search import Filter, find, index_update, search
-from sseproxy.ops.ledger.totals import DAY, ENDINGS, expired
+from sseproxy.storage.ledger import redis_scripts
+from sseproxy.storage.ledger.interface import MAX_PROBES, ledger_at
+from sseproxy.storage.ledger.search import Filter, find, index_update, search
+from sseproxy.storage.ledger.totals import DAY, ENDINGS, expired
 from tests.ops.samples import row
 
 CHOICES = {"ending": ENDINGS, "key": "ab", "provider": "pqr", "user": "uv", "tag": ("t=1", "t=2", "t=3")}
@@ -31,8 +31,8 @@ def all_pages(ledger, wanted, count):
 
 @pytest.mark.parametrize("indexed", [0, 120, 200])
 def test_pages_hold_each_matching_row_once_however_far_the_index_is(ledger, indexed, monkeypatch):
-    monkeypatch.setattr("sseproxy.ops.ledger.search.MAX_UNINDEXED", 40)
-    monkeypatch.setattr("sseproxy.ops.ledger.sqlite.MAX_PROBES", 24)
+    monkeypatch.setattr("sseproxy.storage.ledger.search.MAX_UNINDEXED", 40)
+    monkeypatch.setattr("sseproxy.storage.ledger.sqlite.MAX_PROBES", 24)
     monkeypatch.setattr(redis_scripts, "MARKED", redis_scripts.MARKED.replace(str(MAX_PROBES), "24"))
     chance = random.Random(indexed)
     facts = [{name: chance.choice(values) for name, values in CHOICES.items()} for _ in range(200)]

@@ -3,7 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from sseproxy.cli.show import show
+from sseproxy.cli.reports import show
 from sseproxy.core.record import Attempt, Tokens
 from tests.ops.samples import HOSTILE, TOKENS, record, row
 from tests.ops.test_usage import fill

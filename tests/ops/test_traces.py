@@ -9,8 +9,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from sseproxy import Config, ConfigError, Gateway
-from sseproxy.ops.traces import tracer
-from sseproxy.ops.traces.parent import Parent, parent_of
+from sseproxy.monitoring import tracer
+from sseproxy.monitoring.parent import Parent, parent_of
 from tests.support import answers
 from tests.support.client import ask
 from tests.support.environment import made_up_key, wait_for
@@ -173,7 +173,7 @@ def test_a_silent_collector_is_given_up_on(single, receiver, monkeypatch, caplog
     ],
 )
 def test_what_cannot_work_stops_the_start(monkeypatch, endpoint, advice):
-    monkeypatch.setitem(sys.modules, "sseproxy.ops.traces.spans", None)
+    monkeypatch.setitem(sys.modules, "sseproxy.monitoring.spans", None)
     with pytest.raises(ConfigError, match=advice) as raised:
         Gateway(Config.from_dict({"server": {"otlp_endpoint": endpoint}, "providers": {"ollama": {}}}))
     assert "secret" not in str(raised.value)

@@ -11,12 +11,12 @@ import pytest
 from msgspec.json import encode
 from msgspec.structs import astuple
 
-from sseproxy.ops import journal
-from sseproxy.ops.grouping import grouped
-from sseproxy.ops.ledger import sqlite_file
-from sseproxy.ops.ledger.interface import LedgerError, ledger_at
-from sseproxy.ops.ledger.search import Filter, find, index_update, search
-from sseproxy.ops.ledger.totals import day_of, month_of
+from sseproxy.accounting import journal
+from sseproxy.accounting.grouping import grouped
+from sseproxy.storage.ledger import sqlite_file
+from sseproxy.storage.ledger.interface import LedgerError, ledger_at
+from sseproxy.storage.ledger.search import Filter, find, index_update, search
+from sseproxy.storage.ledger.totals import day_of, month_of
 from tests.ops.samples import admitted, indexed, row, stored
 from tests.support.environment import wait_for
 

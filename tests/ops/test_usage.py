@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
-from sseproxy.cli.usage import usage
+from sseproxy.cli.reports import usage
 from sseproxy.core.record import Attempt, Tokens
-from sseproxy.ops.ledger.interface import ledger_at
-from sseproxy.ops.ledger.totals import DAY
+from sseproxy.storage.ledger.interface import ledger_at
+from sseproxy.storage.ledger.totals import DAY
 from tests.ops.samples import HOSTILE, record, row
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sseproxy.exchange import headers
+from sseproxy.engine import headers
 from sseproxy.routing import cooldowns
 from sseproxy.routing.cooldowns import Cooldowns
 

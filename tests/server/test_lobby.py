@@ -9,8 +9,15 @@ from contextlib import ExitStack
 import pytest
 
 from sseproxy.server import lobby
-from sseproxy.server.connection import Connection
-from sseproxy.server.lobby import HEAD_SECONDS, IDLE_SECONDS, MAX_HEAD_BYTES, NEWCOMERS, UPLOAD_SECONDS, Lobby
+from sseproxy.server.lobby import (
+    HEAD_SECONDS,
+    IDLE_SECONDS,
+    MAX_HEAD_BYTES,
+    NEWCOMERS,
+    UPLOAD_SECONDS,
+    Connection,
+    Lobby,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="gunicorn needs POSIX")
 

@@ -6,9 +6,8 @@ from http.client import HTTPConnection
 
 import pytest
 
+from sseproxy.server.load import FEW, Saturation, Shares
 from sseproxy.server.refusals import SATURATED, Refusals
-from sseproxy.server.saturation import FEW, Saturation
-from sseproxy.server.shares import Shares
 from tests.support.client import ask, send
 from tests.support.environment import PATIENCE, ROOT, wait_for
 from tests.support.questions import FORMATS, question, route

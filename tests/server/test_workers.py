@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from sseproxy.server import pinning
-from sseproxy.server.shares import Shares
+from sseproxy.server import load as pinning
+from sseproxy.server.load import Shares
 from tests.support.client import ask
 from tests.support.process import workers
 

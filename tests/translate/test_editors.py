@@ -6,8 +6,7 @@ import pytest
 
 from sseproxy.core.events import BlockEnd, BlockStart, Delta
 from sseproxy.core.model import Text, Thinking
-from sseproxy.translate.editors.stops import Stops
-from sseproxy.translate.editors.think_tags import ThinkTags
+from sseproxy.translate.editors import Stops, ThinkTags
 from tests.translate.rig import STOP, chat_call, chunk, completion, having, message, others, response, through
 from tests.translate.test_parameters import generation
 from tests.translate.transcripts import Called, Returned, User, spell

@@ -15,9 +15,10 @@ from openai.types.chat import chat_completion, chat_completion_chunk
 from openai.types.responses.response import IncompleteDetails
 
 from sseproxy.core.jsontext import as_object
-from sseproxy.formats import arguments, reasons
+from sseproxy.formats import reasons
+from sseproxy.formats import sequencer as arguments
 from sseproxy.formats.interfaces import Signal
-from sseproxy.formats.openai import repeats
+from sseproxy.formats.openai import decode as repeats
 from sseproxy.formats.registry import FORMATS
 from tests.support import answers
 from tests.translate.rig import STOP, candidate, chat_call, chunk, completion, message, others, response, through

@@ -3,7 +3,7 @@
 import requests
 
 from sseproxy.upstream import reader as reading
-from sseproxy.upstream.given import reader_holding
+from sseproxy.upstream.reader import reader_holding
 from tests.support import answers
 from tests.support.client import ask
 from tests.support.environment import wait_for

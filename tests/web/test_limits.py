@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 
-from tests.exchange.test_headers import zstd
+from tests.engine.test_headers import zstd
 from tests.support import answers
 from tests.support.client import ask, send
 from tests.support.environment import wait_for

@@ -8,8 +8,7 @@ import tracemalloc
 import pytest
 
 from sseproxy.core.errors import CallerError
-from sseproxy.core.jsonsize import MAX_CONTAINERS, MAX_VALUES, check_size
-from sseproxy.core.jsontext import dumps, raw_object
+from sseproxy.core.jsontext import MAX_CONTAINERS, MAX_VALUES, check_size, dumps, raw_object
 from sseproxy.web.slots import UNCOUNTED_BYTES
 from tests.support import answers
 from tests.support.client import ask, send

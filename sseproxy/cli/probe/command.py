@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from sseproxy.cli.probe.cases import CASES
+from sseproxy.cli.probe.fetch import CASES
 
 
 def _base_url(_context: click.Context, _parameter: click.Parameter, url: str) -> str:
@@ -48,14 +48,14 @@ def check(url: str, model: str, key: str | None, formats: tuple[str, ...], timeo
     Sends one short prompt for each format and stream mode to URL, which may be any gateway or provider.
     Exits with 0 if all pass, 1 if any fails, and 2 if URL cannot be reached.
     """
-    from sseproxy.cli.probe import report
     from sseproxy.cli.probe.fetch import Endpoint, Unreachable
+    from sseproxy.cli.probe.judge import print_json, print_table, print_unreachable, probe
 
     cases = [case for case in CASES if not formats or case.format in formats]
-    rows = report.probe(Endpoint(url, key, timeout), model, cases)
+    rows = probe(Endpoint(url, key, timeout), model, cases)
     try:
-        passed = report.print_json(rows) if as_json else report.print_table(rows)
+        passed = print_json(rows) if as_json else print_table(rows)
     except Unreachable as error:
-        report.print_unreachable(url, error, as_json)
+        print_unreachable(url, error, as_json)
         sys.exit(2)
     sys.exit(0 if passed else 1)

@@ -1,14 +1,130 @@
-"""An Anthropic reply, into neutral blocks."""
+"""An Anthropic reply, into neutral blocks.
+
+Anthropic's usage, as tokens and as what else bears on the price.
+
+What each frame of an Anthropic reply means.
+"""
 
 from typing import Any
 
 from sseproxy.core.events import Finish
 from sseproxy.core.jsontext import Json, as_object, as_text, without
 from sseproxy.core.model import Call, Part, Text, Thinking
-from sseproxy.formats.interfaces import Decoder
-from sseproxy.formats.reasons import ANTHROPIC
+from sseproxy.core.record import Billing, Tokens
+from sseproxy.formats.billing import billing_of
+from sseproxy.formats.interfaces import Classifier, Decoder, Signal, count
+from sseproxy.formats.reasons import ANTHROPIC, breakdown
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.sources import source_of
+
+MAX_SIDE_CALLS = 100
+
+
+def read_usage(usage: Json, model: Any) -> tuple[Tokens, Billing]:
+    """The top level leaves out compactions and an advisor's calls, which are billed all the same."""
+    own = [usage, *_iterations(usage, "compaction")]
+    for fallback in _iterations(usage, "fallback_message"):
+        model = fallback.get("model")
+    searches = count(usage.get("server_tool_use"), "web_search_requests")
+    units: dict[str, float] = {"cache_write_1h_tokens": _written_for_an_hour(own), "web_searches": searches}
+    billing = billing_of(model, units, service_tier=usage.get("service_tier"), speed=usage.get("speed"))
+    billing.side_calls = [_side_call(each) for each in _iterations(usage, "advisor_message")[:MAX_SIDE_CALLS]]
+    return _tokens(own), billing
+
+
+def _iterations(usage: Json, kind: str) -> list[Json]:
+    listed = usage["iterations"] if isinstance(usage.get("iterations"), list) else ()
+    return [each for each in listed if isinstance(each, dict) and each.get("type") == kind]
+
+
+def _tokens(usages: list[Json]) -> Tokens:
+    tokens = Tokens()
+    for usage in usages:
+        cached, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
+        tokens.input += count(usage, "input_tokens") + cached + written
+        tokens.output += count(usage, "output_tokens")
+        tokens.cached += cached
+        tokens.cache_write += written
+        tokens.reasoning += count(usage.get("output_tokens_details"), "thinking_tokens")
+    return tokens
+
+
+def _written_for_an_hour(usages: list[Json]) -> int:
+    return sum(count(usage.get("cache_creation"), "ephemeral_1h_input_tokens") for usage in usages)
+
+
+def _side_call(usage: Json) -> Billing:
+    tokens = _tokens([usage])
+    units: dict[str, float] = {
+        "input_tokens": tokens.input,
+        "output_tokens": tokens.output,
+        "cache_read_tokens": tokens.cached,
+        "cache_write_tokens": tokens.cache_write,
+        "cache_write_1h_tokens": _written_for_an_hour([usage]),
+    }
+    return billing_of(usage.get("model"), units)
+
+
+class AnthropicClassifier(Classifier):
+    def __init__(self, choices: int) -> None:
+        super().__init__(choices)
+        self._usage: Json = {}
+        self._model: str | None = None
+        self._finished = False
+
+    def frame(self, data: Json) -> Signal:
+        kind = data.get("type")
+        if kind == "error" or data.get("error"):
+            return Signal.ERROR
+        if kind == "content_block_delta":
+            return Signal.MORE if self._finished else Signal.OUTPUT
+        if kind == "content_block_start":
+            block = data["content_block"]
+            self._note_block(block)
+            if block.get("type") == "text" and not block.get("text"):
+                return Signal.OPENING
+            return Signal.MORE if self._finished else Signal.OUTPUT
+        if kind == "message_start":
+            message = data.get("message") or {}
+            self._note_message(message)
+            return Signal.OUTPUT if message.get("content") else Signal.OPENING
+        if kind == "ping":
+            return Signal.OPENING
+        if kind == "message_stop":
+            return Signal.END
+        if kind == "message_delta":
+            self._count(data.get("usage"))
+            if reason := (data.get("delta") or {}).get("stop_reason"):
+                self._finished, self.breakdown = True, breakdown(ANTHROPIC, reason)
+        return Signal.FINISH if self._finished else Signal.OUTPUT
+
+    def body(self, data: Json) -> Signal:
+        if data.get("type") == "error" or data.get("error"):
+            self._count(data.get("usage"))
+            return Signal.ERROR
+        if not isinstance(data.get("content"), list):
+            return Signal.END
+        self._note_message(data)
+        return Signal.LAST
+
+    def _note_message(self, message: Json) -> None:
+        self._model = message.get("model")
+        self._count(message.get("usage"))
+        for block in filter(None, message.get("content") or ()):
+            self._note_block(block)
+        if reason := message.get("stop_reason"):
+            self.breakdown = breakdown(ANTHROPIC, reason)
+
+    def _note_block(self, block: Json) -> None:
+        if block.get("type") == "tool_use":
+            self.calling = True
+
+    def _count(self, usage: Json | None) -> None:
+        """Counts are cumulative, and a later frame may leave out or zero an earlier one."""
+        if usage and isinstance(usage, dict):
+            self._usage |= {name: value for name, value in usage.items() if value}
+            self.tokens, self.billing = read_usage(self._usage, self._model)
+
 
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 

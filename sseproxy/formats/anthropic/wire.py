@@ -6,8 +6,7 @@ from typing import Any
 
 from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Json, without
-from sseproxy.core.profile import SAMPLING
-from sseproxy.core.quirks import Quirks
+from sseproxy.core.profile import SAMPLING, Quirks
 from sseproxy.formats.interfaces import VERSION, Wire, count, plain, value_of
 
 MIN_BUDGET = 1024

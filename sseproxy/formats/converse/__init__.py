@@ -1,7 +1,6 @@
 """Bedrock's Converse, which only providers speak."""
 
-from sseproxy.formats.converse.classify import ConverseClassifier
-from sseproxy.formats.converse.decode import ConverseDecoder
+from sseproxy.formats.converse.decode import ConverseClassifier, ConverseDecoder
 from sseproxy.formats.converse.render import render
 from sseproxy.formats.converse.wire import ConverseWire
 from sseproxy.formats.interfaces import Format, no_clients

@@ -2,12 +2,10 @@
 
 from functools import partial
 
-from sseproxy.formats.gemini.classify import GeminiClassifier
-from sseproxy.formats.gemini.decode import GeminiDecoder
-from sseproxy.formats.gemini.encode import GeminiWriter
+from sseproxy.formats.gemini.decode import GeminiClassifier, GeminiDecoder
+from sseproxy.formats.gemini.encode import GeminiSplicer, GeminiWriter
 from sseproxy.formats.gemini.parse import parse
 from sseproxy.formats.gemini.render import render
-from sseproxy.formats.gemini.resume import GeminiSplicer
 from sseproxy.formats.gemini.wire import CloudCodeWire, GeminiWire, VertexWire
 from sseproxy.formats.interfaces import Format
 

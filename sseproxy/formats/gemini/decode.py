@@ -1,14 +1,121 @@
-"""A Gemini reply, into neutral blocks."""
+"""A Gemini reply, into neutral blocks.
+
+Gemini's usage, as tokens and as what else bears on the price.
+
+What each frame of a Gemini reply means.
+"""
+
+from collections import Counter
+from typing import Any
 
 from sseproxy.core.errors import bad_answer
 from sseproxy.core.events import Finish
 from sseproxy.core.jsontext import Json, as_text, present, without
 from sseproxy.core.model import Call, Source, Text, Thinking
-from sseproxy.formats.gemini.classify import finish_reason, unwrapped
-from sseproxy.formats.interfaces import Decoder
-from sseproxy.formats.reasons import GEMINI
+from sseproxy.core.record import Billing, Tokens
+from sseproxy.formats.billing import billing_of
+from sseproxy.formats.interfaces import Classifier, Decoder, Signal, count
+from sseproxy.formats.reasons import GEMINI, breakdown
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.sources import source_of
+
+_MEDIA = {"AUDIO": "audio", "IMAGE": "image", "DOCUMENT": "image", "VIDEO": "video"}
+_DETAILS = {
+    "promptTokensDetails": "input_{}_tokens",
+    "toolUsePromptTokensDetails": "input_{}_tokens",
+    "cacheTokensDetails": "cache_{}_read_tokens",
+    "candidatesTokensDetails": "output_{}_tokens",
+}
+_TRAFFIC = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}  # Vertex's names for the tiers
+_ONE_FEE_FOR_ALL_QUERIES = ("gemini-1", "gemini-2")
+
+
+def read_tokens(usage: Json) -> Tokens:
+    thoughts = count(usage, "thoughtsTokenCount")
+    return Tokens(
+        input=count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
+        output=count(usage, "candidatesTokenCount") + thoughts,
+        cached=count(usage, "cachedContentTokenCount"),
+        reasoning=thoughts,
+    )
+
+
+def read_billing(usage: Json, model: Any, queries: int) -> Billing:
+    units = Counter(web_searches=min(queries, 1) if str(model).startswith(_ONE_FEE_FOR_ALL_QUERIES) else queries)
+    for name, unit in _DETAILS.items():
+        for detail in usage[name] if isinstance(usage.get(name), list) else ():
+            if isinstance(detail, dict) and (medium := _MEDIA.get(str(detail.get("modality")))):
+                units[unit.format(medium)] += count(detail, "tokenCount")
+    tier = usage.get("serviceTier") or _TRAFFIC.get(str(usage.get("trafficType")))
+    return billing_of(model, dict(units), service_tier=tier)
+
+
+class GeminiClassifier(Classifier):
+    ends_on_close = True
+
+    def __init__(self, choices: int) -> None:
+        super().__init__(choices)
+        self._open: set[int] = set()
+        self._finished: set[int] = set()
+        self._usage: Json = {}
+        self._queries = 0
+        self._finish: Json | None = None  # the chunk that ended the answer, which some servers send twice
+        self._went_on = False
+
+    def frame(self, data: Json) -> Signal:
+        if data.get("error") or (data := unwrapped(data)).get("error"):
+            return Signal.ERROR
+        if data == self._finish and not self._went_on:
+            return Signal.STRAY
+        signal = self._candidates(data)
+        usage = data.get("usageMetadata")
+        if isinstance(usage, dict) and (usage.get("promptTokenCount") or usage.get("candidatesTokenCount")):
+            self._usage, self.tokens = usage, read_tokens(usage)
+        if self._usage and (self._finished or not self.billing):  # every chunk has usage, and this is the slow part
+            self.billing = read_billing(self._usage, data.get("modelVersion"), self._queries)
+        blocked = "promptFeedback" in data and (data["promptFeedback"] or {}).get("blockReason")
+        return Signal.FINISH if blocked else signal
+
+    def body(self, data: Json) -> Signal:
+        signal = self.frame(data)
+        if signal is Signal.ERROR:
+            return signal
+        return Signal.END if signal is Signal.OPENING else Signal.LAST
+
+    def _candidates(self, data: Json) -> Signal:
+        said = more = False
+        for candidate in filter(None, data.get("candidates") or ()):
+            index = candidate.get("index") or 0
+            for part in filter(None, (candidate.get("content") or {}).get("parts") or ()):
+                said = said or any(part.values())
+                if part.get("functionCall"):
+                    self.calling = True
+                if index in self._finished and any(part.get(kind) for kind in ("text", "functionCall", "inlineData")):
+                    more = self._went_on = True
+            if grounding := candidate.get("groundingMetadata"):
+                self._queries = max(self._queries, len(grounding.get("webSearchQueries") or ()))
+            if reason := finish_reason(candidate):
+                self._finished.add(index)
+                self._open.discard(index)
+                self._finish, said = data, True
+                self.breakdown = self.breakdown or breakdown(GEMINI, reason)
+            elif index not in self._finished:
+                self._open.add(index)
+        if not said:
+            return Signal.OPENING
+        if self._open or len(self._finished) < self.choices:
+            return Signal.OUTPUT
+        return Signal.MORE if more else Signal.FINISH
+
+
+def unwrapped(data: Json) -> Json:
+    """A reply without its Cloud Code envelope, if it has one."""
+    return data["response"] if isinstance(data.get("response"), dict) else data
+
+
+def finish_reason(candidate: Json) -> str | None:
+    reason = candidate.get("finishReason")
+    return None if reason == "FINISH_REASON_UNSPECIFIED" else reason
 
 
 class GeminiDecoder(Decoder):

@@ -11,8 +11,7 @@ from sseproxy.core.jsontext import Json, as_text, present, without
 from sseproxy.core.model import Call, Hosted, JsonOutput, Message, Part, Request, Result, Text, Tool, WebSearch
 from sseproxy.core.profile import EFFORTS
 from sseproxy.core.signatures import is_sealed, unseal
-from sseproxy.formats.gemini.dialect import camel_case, either_schema
-from sseproxy.formats.gemini.wire import counted
+from sseproxy.formats.gemini.wire import camel_case, counted, either_schema
 from sseproxy.formats.reading import (
     add_system,
     choose_tools,

@@ -3,8 +3,7 @@
 from sseproxy.core.jsontext import Json, present
 from sseproxy.core.model import EFFORT_BUDGETS, Call, Media, Message, Part, Request, Result, Thinking, Tool, text_of
 from sseproxy.core.profile import SAMPLING
-from sseproxy.formats.gemini.dialect import camel_case
-from sseproxy.formats.gemini.wire import vouch_for_first_call
+from sseproxy.formats.gemini.wire import camel_case, vouch_for_first_call
 from sseproxy.formats.interfaces import Destination
 from sseproxy.formats.reading import arguments_of
 

@@ -1,20 +1,106 @@
-"""A Chat Completions reply, into neutral blocks."""
+"""A Chat Completions reply, into neutral blocks.
+
+Gathers, chunk by chunk, the fields of a Chat Completions reply that have no neutral form.
+
+Some Chat servers send a call's arguments so far in every delta, all of them again at the end, or `{}` first.
+"""
 
 from typing import Any
 
 from sseproxy.core.errors import bad_answer
 from sseproxy.core.events import Finish
-from sseproxy.core.jsontext import Json, as_text, without
+from sseproxy.core.jsontext import Json, as_object, as_text, without
 from sseproxy.core.model import Call, Refusal, Text, Thinking
 from sseproxy.formats.interfaces import Decoder
-from sseproxy.formats.openai.annotations import cite_annotation
 from sseproxy.formats.openai.classify import REASONING_FIELDS, finish_reason
-from sseproxy.formats.openai.extras import joined, merge
-from sseproxy.formats.openai.repeats import ArgumentPieces
 from sseproxy.formats.reading import is_filled
 from sseproxy.formats.reasons import CHAT, meaning
-from sseproxy.formats.sequencer import Sequencer
-from sseproxy.formats.sources import source_of
+from sseproxy.formats.sequencer import ObjectWatch, Sequencer
+from sseproxy.formats.sources import cite_annotation, source_of
+
+_GROWING = ("text", "summary", "data", "transcript", "arguments")  # strings that arrive in pieces
+
+
+class _Pieces(list[str]):
+    """A string that is still growing. Adding to a real one would copy it for each chunk."""
+
+
+def merge(into: Json, piece: Json) -> None:
+    for name, value in piece.items():
+        before = into.get(name)
+        if name in _GROWING and isinstance(value, str) and isinstance(before, str):
+            into[name] = _Pieces((before, value))
+        elif isinstance(value, str) and isinstance(before, _Pieces):
+            before.append(value)
+        elif isinstance(value, dict) and isinstance(before, dict):
+            merge(before, value)
+        elif isinstance(value, list) and type(before) is list:
+            _extend(before, value)
+        elif value or not before:
+            into[name] = value
+
+
+def joined(value: Any) -> Any:
+    """What `merge` gathered, as plain JSON."""
+    if isinstance(value, _Pieces):
+        return "".join(value)
+    if isinstance(value, list):
+        return list(map(joined, value))
+    return {name: joined(each) for name, each in value.items()} if isinstance(value, dict) else value
+
+
+def _extend(items: list[Any], more: list[Any]) -> None:
+    for item in more:
+        last = items[-1] if items and isinstance(items[-1], dict) and isinstance(item, dict) else {}
+        if last.get("type") in ("reasoning.text", "reasoning.summary") and all(
+            last.get(name) == item.get(name) for name in ("type", "index")
+        ):
+            merge(last, item)
+        else:
+            items.append(item)
+
+
+class ArgumentPieces:
+    """A piece that looks like a repeat may be none, as in `{"a":` `{"a":1}}`. So from there on, all waits."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._joined = ObjectWatch(self._pieces)
+        self._sent = self._sent_length = 0  # pieces, characters
+        self.repeated = False
+
+    def add(self, piece: str) -> str:
+        """What of it can go out now."""
+        if not piece:
+            return ""
+        waits = self._sent < len(self._pieces) or (self._begins_again(piece) if self._sent else piece == "{}")
+        self._pieces.append(piece)
+        if waits:
+            return ""
+        self._sent, self._sent_length = self._sent + 1, self._sent_length + len(piece)
+        return piece
+
+    def is_whole(self) -> bool:
+        waiting = self._sent < len(self._pieces)
+        return self._joined.value() is not None or (waiting and self._is_all(self._pieces[-1]))
+
+    def rest(self) -> str:
+        """What has waited, without the repeats if that alone makes a JSON object."""
+        waiting = self._pieces[self._sent :]
+        rest = "".join(waiting)
+        if waiting and self._joined.value() is None:
+            readings = [waiting[-1]] if self._sent else [waiting[-1], rest.removeprefix("{}")]
+            if whole := next(filter(self._is_all, readings), None):
+                self.repeated, rest = True, whole[self._sent_length :]
+        self._sent, self._sent_length = len(self._pieces), self._sent_length + sum(map(len, waiting))
+        return rest
+
+    def _begins_again(self, piece: str) -> bool:
+        return len(piece) >= self._sent_length and piece.startswith("".join(self._pieces[: self._sent]))
+
+    def _is_all(self, text: str) -> bool:
+        return self._begins_again(text) and as_object(text) is not None
+
 
 _NEUTRAL = ("role", "content", "refusal", "tool_calls", *REASONING_FIELDS)
 _THOUGHT_TEXTS = ("thinking", "text", "summary", "content")  # where an object that holds reasoning has its words

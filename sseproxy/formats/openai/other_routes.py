@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from msgspec import Raw
 from msgspec.structs import replace
 
-from sseproxy.core.billing import Billing
 from sseproxy.core.jsontext import Fields, Json, without
-from sseproxy.core.record import Tokens
+from sseproxy.core.record import Billing, Tokens
 from sseproxy.formats.interfaces import VERSION, ClientRequest, Signal, Wire, count, plain, value_of
-from sseproxy.formats.openai.classify import ChatClassifier
-from sseproxy.formats.openai.usage import read_usage
+from sseproxy.formats.openai.classify import ChatClassifier, read_usage
 from sseproxy.formats.openai.wire import ChatWire
 
 PATHS = {  # by operation

@@ -4,8 +4,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from sseproxy.core.jsonsize import check_size
-from sseproxy.core.jsontext import Json, as_object, present
+from sseproxy.core.jsontext import Json, as_object, check_size, present
 from sseproxy.core.model import (
     JSON_ONLY,
     Call,

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Fields, Json
-from sseproxy.core.quirks import Quirks
-from sseproxy.formats.ids import SHORT_ID, digest
-from sseproxy.formats.interfaces import VERSION, ClientRequest, Wire, count, plain, value_of
+from sseproxy.core.profile import Quirks
+from sseproxy.formats.interfaces import SHORT_ID, VERSION, ClientRequest, Wire, count, digest, plain, value_of
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _REASONING_CONTENT = re.compile(b'"reasoning_content"')

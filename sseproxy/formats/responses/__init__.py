@@ -1,8 +1,7 @@
 """OpenAI Responses."""
 
 from sseproxy.formats.interfaces import Format
-from sseproxy.formats.responses.classify import ResponsesClassifier
-from sseproxy.formats.responses.decode import ResponsesDecoder
+from sseproxy.formats.responses.decode import ResponsesClassifier, ResponsesDecoder
 from sseproxy.formats.responses.encode import ResponsesWriter
 from sseproxy.formats.responses.parse import parse
 from sseproxy.formats.responses.render import render

@@ -1,0 +1,68 @@
+"""Where the commands look for the configuration.
+
+How the commands that read the ledger find it.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+DEFAULT_FILE = "sseproxy.toml"
+
+config_option = click.option(
+    "--config", "path", metavar="FILE", help=f"By default $SSEPROXY_CONFIG, then ./{DEFAULT_FILE}."
+)
+
+
+def config_path(given: str | None) -> str | None:
+    return given or os.environ.get("SSEPROXY_CONFIG") or (DEFAULT_FILE if Path(DEFAULT_FILE).exists() else None)
+
+
+if TYPE_CHECKING:
+    from sseproxy.storage.ledger.interface import Ledger, Location
+
+ledger_config_option = click.option(
+    "--config", metavar="FILE", envvar="SSEPROXY_CONFIG", help="Read the ledger that this file names."
+)
+ledger_option = click.option("--ledger", metavar="FILE|URL", help="Read this ledger instead.")
+
+
+@contextmanager
+def reading(config: str | None, ledger: str | None) -> Iterator["Ledger"]:
+    from sseproxy.core.errors import ConfigError
+    from sseproxy.storage.ledger.interface import LedgerError, ledger_at
+
+    try:
+        with closing(ledger_at(locate_ledger(config, ledger), create=False)) as source:
+            yield source
+    except (ConfigError, LedgerError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def locate_ledger(config: str | None, ledger: str | None) -> "Location":
+    """Reads `[server]` alone, so that a report needs no provider's key."""
+    from msgspec.structs import replace
+
+    from sseproxy.config import read_toml
+    from sseproxy.config.schema import Server
+    from sseproxy.config.tables import typed, variables
+    from sseproxy.core.errors import ConfigError
+    from sseproxy.storage.ledger.interface import locate
+
+    config = config or (None if ledger else config_path(None))
+    folder = Path(config).absolute().parent if config else Path.cwd()
+    try:
+        server = typed(read_toml(config).get("server", {}), Server, "server") if config else Server()
+        secrets = variables(server, folder, os.environ) if server.ledger_password_env else {}
+    except ConfigError as error:
+        raise ConfigError(f"{config}: {error}") from None
+    if ledger is not None:
+        server, folder = replace(server, ledger=ledger), Path.cwd()
+    location = locate(server.as_program(), folder, secrets)
+    if location is None:
+        raise ConfigError(f"{config}: server.ledger is false, so nothing is recorded")
+    return location

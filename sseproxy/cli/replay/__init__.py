@@ -1,1 +1,0 @@
-"""`sseproxy replay`: a captured request, run through the gate again."""

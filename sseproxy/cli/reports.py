@@ -1,0 +1,85 @@
+"""`sseproxy usage`: tokens, cost and endings from the ledger.
+
+`sseproxy show`: one request and its attempts.
+"""
+
+from datetime import datetime
+
+import click
+
+from sseproxy.cli.options import ledger_config_option, ledger_option, reading
+
+_DAY = click.DateTime(["%Y-%m-%d"])
+_GROUPS = ("day", "key", "model", "provider", "user")
+
+
+def _group(name: str) -> str:
+    if name in _GROUPS or (name.startswith("tag:") and name != "tag:" and name.isprintable()):
+        return name
+    raise ValueError(f"{name!r} is not one of {', '.join(_GROUPS)} and tag:NAME.")
+
+
+@click.command()
+@ledger_config_option
+@ledger_option
+@click.option(
+    "--by",
+    type=_group,
+    metavar=f"[{'|'.join(_GROUPS)}|tag:NAME]",
+    multiple=True,
+    default=["day"],
+    show_default=True,
+    help="What to group by. May be repeated.",
+)
+@click.option("--since", type=_DAY, metavar="YYYY-MM-DD", help="The first UTC day to include.")
+@click.option("--until", type=_DAY, metavar="YYYY-MM-DD", help="The last UTC day to include.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+def usage(
+    config: str | None,
+    ledger: str | None,
+    by: tuple[str, ...],
+    since: datetime | None,
+    until: datetime | None,
+    as_json: bool,
+    as_csv: bool,
+) -> None:
+    """Show tokens, cost and endings from the ledger."""
+    from sseproxy.accounting import report
+    from sseproxy.accounting.grouping import grouped
+
+    first, last = (since or datetime.min).date().isoformat(), (until or datetime.max).date().isoformat()
+    if first > last:
+        raise click.UsageError("--since is later than --until.")
+    if as_json and as_csv:
+        raise click.UsageError("Choose --json or --csv, not both.")
+    by = tuple(dict.fromkeys(by))
+    with reading(config, ledger) as source:
+        groups = grouped(source, by, first, last)
+    write = report.as_json if as_json else report.as_csv if as_csv else report.as_table
+    click.echo(write(by, groups), nl=False)
+
+
+MOST = 20  # a caller may give many requests one id
+
+
+@click.command()
+@click.argument("request_id", metavar="ID")
+@ledger_config_option
+@ledger_option
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list of the requests.")
+def show(request_id: str, config: str | None, ledger: str | None, as_json: bool) -> None:
+    """Show a request and its attempts.
+
+    ID is the gateway's request id, the caller's x-request-id, or the id that a provider gave.
+    """
+    from sseproxy.accounting import details
+    from sseproxy.storage.ledger.search import find
+
+    with reading(config, ledger) as source:
+        rows = find(source, request_id.strip(), MOST + 1)
+    if not rows:
+        raise click.ClickException(f"No request has the id {request_id!r}. A request has a row once it has ended.")
+    click.echo(details.as_json(rows[:MOST]) if as_json else "\n\n".join(map(details.as_text, rows[:MOST])))
+    if len(rows) > MOST:
+        click.echo(f"More requests have this id. These are the newest {MOST}.", err=True)

@@ -1,0 +1,78 @@
+"""A request's whole conversation, with what the gateway has kept in the place of each id."""
+
+import re
+from dataclasses import dataclass, field
+
+from sseproxy.core.errors import CallerError, bad_request
+from sseproxy.formats.responses import history
+from sseproxy.formats.responses.history import Head
+from sseproxy.storage.responses.store import MAX_ITEMS, Account, Kept, Store
+
+MAX_LISTED_FROM = 16
+
+_LISTED_ID = re.compile(r"item_(?P<place>[0-9]{1,9})_(?P<response>.+)")
+
+
+def listed_id(response_id: str, place: int) -> str:
+    """For an input item that came without an id. It says where the item is, and so needs no entry of its own."""
+    return f"item_{place}_{response_id}"
+
+
+@dataclass
+class Conversation:
+    items: list[bytes]
+    restored: set[int] = field(default_factory=set)  # the places of the items that came from the store
+    continues: bool = False  # the previous response was found, and its items come first
+    holders: dict[str, Account] = field(default_factory=dict)  # by id, for what a provider holds
+    missing_response: str | None = None  # these two are ids that the gateway does not hold, though a provider may
+    missing_items: list[str] = field(default_factory=list)
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.missing_response or self.missing_items)
+
+    def not_found(self, why: str) -> CallerError:
+        if self.missing_response:
+            return history.unknown_response(self.missing_response, why)
+        return history.unknown_item(self.missing_items[0], why)
+
+
+def gather(
+    store: Store | None, owner: str | None, previous: str | None, items: list[bytes], heads: list[Head], max_bytes: int
+) -> Conversation:
+    conversation = Conversation([])
+    earlier = store.response(owner, previous) if store and previous else None
+    if isinstance(earlier, Kept):
+        conversation.items, conversation.continues = earlier.input + earlier.output, True
+        conversation.restored = set(range(len(conversation.items)))
+    elif previous:
+        conversation.missing_response = previous
+        conversation.holders |= {previous: earlier} if earlier else {}
+    ids = [head.reference for head in heads if head.reference]
+    found = _referenced(store, owner, ids) if store and ids else {}
+    for item, head in zip(items, heads, strict=True):
+        stored = found.get(head.reference or "")
+        if isinstance(stored, bytes):
+            conversation.restored.add(len(conversation.items))
+        elif head.reference:
+            conversation.missing_items.append(head.reference)
+            conversation.holders |= {head.reference: stored} if stored else {}
+        conversation.items.append(stored if isinstance(stored, bytes) else item)
+    if conversation.restored and sum(map(len, conversation.items)) > max_bytes:
+        raise CallerError(413, f"With its stored items, the request is over max_request_bytes ({max_bytes}).")
+    return conversation
+
+
+def _referenced(store: Store, owner: str | None, ids: list[str]) -> dict[str, bytes | Account]:
+    if len(ids) > MAX_ITEMS:
+        raise bad_request("input", f"refers to more than {MAX_ITEMS} items.")
+    found = store.items(owner, ids)
+    places: dict[str, list[int]] = {}  # by response
+    for listed in filter(None, map(_LISTED_ID.fullmatch, ids)):
+        places.setdefault(listed["response"], []).append(int(listed["place"]))
+    if len(places) > MAX_LISTED_FROM:  # each is read whole
+        raise bad_request("input", f"refers to input items of more than {MAX_LISTED_FROM} responses.")
+    for response_id, wanted in places.items():
+        if isinstance(kept := store.response(owner, response_id), Kept):
+            found |= {listed_id(response_id, place): kept.input[place] for place in wanted if place < len(kept.input)}
+    return found

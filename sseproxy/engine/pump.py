@@ -1,0 +1,211 @@
+"""One attempt's loop. It gives the gate what the gate cannot know: the provider's lines, and the time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import inf
+from time import monotonic
+
+from msgspec import Struct
+
+from sseproxy.config.schema import Server
+from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderError, bad_answer
+from sseproxy.core.record import Tokens
+from sseproxy.engine.caller import Caller, ClientLeft
+from sseproxy.engine.headers import request_id, retry_after
+from sseproxy.engine.observer import Observer, taps_among
+from sseproxy.engine.outcome import Outcome
+from sseproxy.formats.failures import read_failure
+from sseproxy.framing.frame import Piece, joined
+from sseproxy.gate.gate import Gate
+from sseproxy.gate.table import DONE, FINISHING, TABLE, WAITING
+from sseproxy.routing.router import Target
+from sseproxy.upstream.client import fell_silent
+from sseproxy.upstream.reader import ResponseReader
+
+GRACE = 2.0  # for a usage chunk after a complete answer, and for the body of an HTTP error
+LINGER = 0.1  # for the end of the HTTP body, without which the connection cannot serve again
+TICK = 0.25  # how soon a client that left, or a shutdown, is noticed
+MAX_ERROR_BYTES = 1 << 20
+
+
+class Source(Struct, frozen=True):
+    """Where one attempt's reply comes from."""
+
+    reader: ResponseReader
+    target: Target | None = None  # None for a reply that the gateway did not ask for
+    dropped: Sequence[str] = ()  # from the request
+    estimate: Callable[[Tokens | None, int, int], Tokens | None] | None = None  # from a report, events and their size
+
+
+class Pump:
+    def __init__(self, source: Source, gate: Gate, caller: Caller, observers: Sequence[Observer]) -> None:
+        self.source, self.reader, self.gate = source, source.reader, gate
+        self._caller, self._observers = caller, observers
+        self._taps = taps_among(observers)
+        self.heard_by_client_at = self._began = monotonic()
+        self._first_output_at: float | None = None
+        self._ended_at: float | None = None
+        self.resumed_by: str | None = None
+
+    def run(self, server: Server, silent_since: float, final: bool) -> Iterator[bytes]:
+        """The client's writes, until the gate has its verdict. `final` says that no other target could take over."""
+        reader, gate, stream, note_reads = self.reader, self.gate, self.gate.stream, self._caller.note_reads
+        reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None)
+        first_output, idle = _timeouts(server, self.source.target)
+        keepalive = server.keepalive if gate.plan.asked.stream and not gate.plan.asked.raw else inf
+        now, self.heard_by_client_at = monotonic(), silent_since
+        look_at, deadline = min(now + TICK, self._caller.stop_at()), now + first_output
+        while gate.state in TABLE:
+            if now >= look_at:
+                look_at = self._look_around(now)
+            pieces = reader.take(min(deadline, look_at, self.heard_by_client_at + keepalive) - now)
+            if reader.status and reader.status >= 300 and gate.running:
+                gate.refuse(self._http_error(reader.status, pieces))
+                return
+            if note_reads and pieces:
+                note_reads(len(pieces), monotonic() - reader.heard_at)
+            outputs = gate.outputs
+            self._feed(pieces)
+            now, said_something = monotonic(), gate.outputs > outputs
+            if said_something and not outputs:
+                self._first_output_at = now
+            if gate.state is FINISHING:
+                deadline = now + GRACE if said_something else deadline
+            elif gate.state is not WAITING:
+                deadline = now + idle if pieces else max(deadline, reader.heard_at + idle)
+            if reader.ended or now >= deadline or gate.state is DONE:
+                self._conclude()
+            written = stream.take()
+            # The provider's comments do not count, since Codex's idle timer ignores them.
+            is_heard = said_something and bool(written)
+            if not is_heard and now >= self.heard_by_client_at + keepalive and gate.running:
+                written, is_heard = written + stream.keepalive(final), True
+            if written:
+                yield written
+                waited = monotonic() - now  # a slow client is not the provider's fault
+                now, deadline = now + waited, deadline + waited
+                self.heard_by_client_at = now if is_heard else self.heard_by_client_at
+
+    def outcome(self) -> Outcome:
+        gate, whole = self.gate, self.gate.state is DONE
+        ended_at = self._ended_at or monotonic()
+        output_at = self._first_output_at or (ended_at if whole else None)
+        return Outcome(
+            target=self.source.target,
+            upstream_format=gate.plan.upstream.wire.name,
+            status=self.reader.status,
+            whole=whole,
+            error=gate.error,
+            repairs=list(gate.repairs),
+            dropped=list(dict.fromkeys([*self.source.dropped, *gate.dropped])),
+            breakdown=gate.classifier.breakdown,
+            request_id=request_id(self.reader.headers),
+            tokens=gate.tokens,
+            estimate=self._estimate(),
+            billing=gate.classifier.billing,
+            began=self._began,
+            first_output_seconds=output_at and output_at - self._began,
+            seconds=ended_at - self._began,
+            resumed_by=self.resumed_by,
+        )
+
+    def close(self) -> None:
+        """A client may leave at the finish reason, but its usage is still read. After the end, a little more is read,
+        so that the connection can serve again and the gate notes what else came.
+        """
+        self._ended_at = self._ended_at or monotonic()
+        try:
+            if self.gate.state is FINISHING:
+                for piece in self._rest(GRACE):
+                    self._feed([piece])
+                    if not self.gate.running:
+                        break
+            if self.gate.state is DONE and not self.gate.stopped_early:
+                self._feed(list(self._rest(LINGER)))
+        finally:
+            self.reader.close()
+
+    def _conclude(self) -> None:
+        gate = self.gate
+        if gate.running and self.reader.ended:
+            gate.close(self._failure())
+        elif gate.running:
+            self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
+        if gate.stream.ending is not None:
+            for observer in self._observers:
+                observer.answered(gate.stream.ending, self.source.target)
+
+    def _estimate(self) -> Tokens | None:
+        """For a call whose report is missing, or may be short."""
+        gate = self.gate
+        is_reported = gate.tokens and gate.state in (FINISHING, DONE) and not gate.stopped_early
+        if is_reported or not (self.source.estimate and self._may_be_billed()):
+            return None
+        return self.source.estimate(gate.tokens, gate.outputs, gate.output_bytes)
+
+    def _may_be_billed(self) -> bool:
+        """Unless the provider refused the call, or hung up without a word, it may have done the work."""
+        gate, reader = self.gate, self.reader
+        if gate.outputs or gate.tokens:
+            return True
+        if not (reader.status or reader.was_sent) or (reader.status or 0) >= 300:
+            return False
+        if not isinstance(gate.error, ProviderError | CallerError):
+            return True
+        said_why = bool(gate.error.body)
+        return not said_why and (bool(reader.heard_at) or gate.error.status == 504)
+
+    def _feed(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            for tap in self._taps:
+                tap.provider_said(piece)
+            self.gate.feed(piece)
+
+    def _look_around(self, now: float) -> float:
+        """Returns when to look again."""
+        if self._caller.has_left and self._caller.has_left():
+            raise ClientLeft
+        if now >= (stop_at := self._caller.stop_at()):
+            message = "The gateway is shutting down before the answer is complete."
+            self.gate.close(GatewayError(503, message, retry_after=1))
+        return min(now + TICK, stop_at)
+
+    def _failure(self) -> ApiError | None:
+        failure = self.reader.failure
+        if failure is None or isinstance(failure, ApiError):
+            return failure
+        raise failure
+
+    def _cut_off(self, cause: ApiError) -> None:
+        """The reader may hold a last line that has no ending, and gives it up when its connection closes."""
+        self.reader.close()
+        if self.reader.status:
+            self._feed(list(self._rest(LINGER)))
+        self.gate.close(cause)
+
+    def _http_error(self, status: int, first: list[Piece]) -> ApiError:
+        body = b"".join(map(joined, [*first, *self._rest(GRACE)]))
+        for tap in self._taps:
+            tap.provider_said(body)
+        if status < 400:
+            return bad_answer(f"answered with a redirect ({status}), which is never followed")
+        error = read_failure(self.gate.plan.upstream.wire, body, status)
+        if (delay := retry_after(self.reader.headers)) is not None:
+            error.retry_after = delay
+        return error
+
+    def _rest(self, seconds: float) -> Iterator[Piece]:
+        deadline, size = monotonic() + seconds, 0
+        while not self.reader.ended and size <= MAX_ERROR_BYTES and (left := deadline - monotonic()) > 0:
+            for piece in self.reader.take(left):
+                size += len(joined(piece))
+                yield piece
+
+
+def _timeouts(server: Server, target: Target | None) -> tuple[float, float]:
+    """For the first output, and for silence after it."""
+    own = target.provider if target else server
+    return own.first_output_timeout or server.first_output_timeout, own.idle_timeout or server.idle_timeout
+
+
+def _no_output() -> ProviderError:
+    return ProviderError(504, "The provider gave no output in time (first_output_timeout).")

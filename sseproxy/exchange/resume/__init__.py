@@ -1,1 +1,0 @@
-"""`on_cut`: further attempts for an answer that broke off."""

@@ -1,0 +1,134 @@
+"""Keeps the four bodies of a request in one file that only its owner can read."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from sseproxy.core.jsontext import Json
+from sseproxy.core.record import Record
+from sseproxy.engine.exchange import Exchange
+from sseproxy.engine.observer import Tap
+from sseproxy.engine.outbound import Outbound
+from sseproxy.framing.frame import Piece, joined
+from sseproxy.gate.converters import ReplyPlan
+from sseproxy.monitoring.log import logger
+from sseproxy.upstream.reader import ResponseReader
+
+VERSION = 1
+_SPARE = 4096  # kept past the limit until secrets are out, so that the limit cannot cut one in two
+
+
+class Body(Struct):
+    text: str = ""  # bytes that are not UTF-8 stand as lone surrogates
+    truncated: bool = False
+
+    @property
+    def data(self) -> bytes:
+        return self.text.encode(errors="surrogateescape")
+
+
+class CapturedCall(Struct, kw_only=True):
+    """One request to a provider. The fields before the bodies are what a replay needs."""
+
+    format: str
+    issuer: str
+    asked_stream: bool
+    status: int | None
+    provider_out: Body
+    provider_in: Body
+
+
+class CaptureFile(Struct, kw_only=True):
+    """Later releases must open this. A new field needs a default, and any other change a new version."""
+
+    sseproxy_capture: int
+    record: Record
+    array: bool
+    wants_usage: bool
+    choices: int
+    client_in: Body
+    calls: list[CapturedCall]
+    client_out: Body
+    echoed: Json = {}
+
+
+class Capture(Tap):
+    def __init__(self, exchange: Exchange, folder: Path, secrets_now: Callable[[], tuple[str, ...]]) -> None:
+        self._exchange, self._folder, self._secrets_now = exchange, folder, secrets_now
+        self._limit = exchange.server.max_capture_bytes
+        self._client_in, self._client_out = bytearray(), bytearray()
+        self._calls: list[tuple[ReplyPlan, ResponseReader, bytearray, bytearray]] = []
+
+    def client_asked(self, body: bytes) -> None:
+        self._add(self._client_in, body)
+
+    def provider_asked(self, call: Outbound, reader: ResponseReader) -> None:
+        self._calls.append((call.plan, reader, self._add(bytearray(), call.body), bytearray()))
+
+    def provider_said(self, piece: Piece) -> None:
+        if self._calls:
+            self._add(self._calls[-1][-1], joined(piece))
+
+    def client_told(self, data: bytes) -> None:
+        self._add(self._client_out, data)
+
+    def finished(self, record: Record) -> None:
+        asked = self._exchange.asked
+        if not self._client_in:  # refused unread, as a stranger's request is, which must not fill the disk
+            return
+        calls = [
+            CapturedCall(
+                format=plan.upstream.wire.name,
+                issuer=plan.issuer,
+                asked_stream=plan.asked_stream,
+                status=reader.status,
+                provider_out=self._body(sent),
+                provider_in=self._body(received),
+            )
+            for plan, reader, sent, received in self._calls
+        ]
+        file = CaptureFile(
+            sseproxy_capture=VERSION,
+            record=record,
+            array=asked.array,
+            wants_usage=asked.wants_usage,
+            choices=asked.choices,
+            echoed=asked.echoed,
+            client_in=self._body(self._client_in),
+            calls=calls,
+            client_out=self._body(self._client_out),
+        )
+        content = self._masked(json.dumps(msgspec.to_builtins(file), indent=1).encode())  # the record too
+        path = self._folder / f"{record.id}.json"
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            with open(path, "xb", opener=_owner_only) as saved:
+                saved.write(content + b"\n")
+        except OSError as error:
+            logger.warning("The capture of request %s was not saved: %s", record.id, error)
+            with suppress(OSError):
+                path.unlink()
+
+    def _add(self, kept: bytearray, data: bytes) -> bytearray:
+        kept += data[: self._limit + _SPARE - len(kept)]
+        return kept
+
+    def _body(self, kept: bytearray) -> Body:
+        data = self._masked(bytes(kept))
+        return Body(data[: self._limit].decode(errors="surrogateescape"), len(data) > self._limit)
+
+    def _masked(self, data: bytes) -> bytes:
+        for secret in (*self._secrets_now(), *self._exchange.caller.keys):
+            in_json = json.dumps(secret)[1:-1]
+            for spelled in in_json.replace("/", "\\/"), in_json, secret:
+                data = data.replace(spelled.encode(), b"*" * len(spelled))
+        return data
+
+
+def _owner_only(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,113 @@
+"""Generation: a model's answer to a conversation.
+
+Counting a prompt's tokens: by the provider if it can, and otherwise by an estimate.
+
+A provider's own compaction of a conversation.
+"""
+
+import re
+
+from sseproxy.config.schema import Provider
+from sseproxy.core.errors import ApiError, CallerError, bad_request
+from sseproxy.core.jsontext import Json, dumps
+from sseproxy.formats.interfaces import Classifier, ClientRequest, Destination, Format, Signal, count
+from sseproxy.framing.frame import Frame, Shape
+from sseproxy.gate.converters import BodyForwarder, Converter, Rebuilder, ReplyPlan, StreamForwarder
+from sseproxy.operations.operation import Operation
+from sseproxy.providers.endpoints import Endpoint, endpoint_for
+from sseproxy.providers.profiles import profile_for
+from sseproxy.translate.bodies import Translation, for_provider, merged, neutral
+from sseproxy.translate.estimate import estimate
+
+
+class Generate(Operation):
+    name = "generate"
+    writes_text = True
+
+    def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
+        """A request that has to be translated anyway goes in the format that suits the model best."""
+        usual = endpoint_for(provider, model)
+        if client.wire.family == usual.format.wire.family and not client.wire.spelled_in(asked.fields):
+            return usual
+        return endpoint_for(provider, model, "responses") if profile_for(provider, model).prefers_responses else usual
+
+    def streams(self, asked: ClientRequest, provider: Provider) -> bool:
+        if provider.force_stream and not asked.stream and asked.choices > 1:
+            raise bad_request("n", "above 1 cannot be folded from a provider that only streams.")
+        return asked.stream or provider.force_stream
+
+    def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
+        translation = for_provider(asked, client, upstream, to)
+        if client.wire.family == upstream.wire.family:
+            upstream.wire.cap_output(translation.body, to.quirks.output_cap(to.model), to.quirks)
+        body = merged(translation.body, to.quirks.extra_body)
+        try:
+            dropped = upstream.wire.apply_quirks(body, to.quirks)
+        except (LookupError, TypeError, AttributeError):
+            raise bad_request(upstream.wire.history_field, "does not have this format's shape.") from None
+        return Translation(body, list(dict.fromkeys(translation.dropped + dropped)), translation.editors)
+
+    def classifier(self, plan: ReplyPlan) -> Classifier:
+        return plan.upstream.classifier(plan.asked.choices)
+
+    def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
+        is_body = shape is Shape.BODY
+        if plan.same_family and not plan.editors and is_body != plan.asked.stream:
+            return BodyForwarder if is_body else StreamForwarder
+        return Rebuilder
+
+
+_NO_COUNTER = (404, 405, 501)
+_NO_COUNTER_FOR_MODEL = re.compile(r"support.{0,40}counting tokens")  # Bedrock's 400
+_COUNT_FIELDS = ("input_tokens", "totalTokens", "inputTokens")  # Bedrock has the last in Anthropic's format too
+
+
+class Count(Operation):
+    name = "count"
+    is_billed = False
+
+    def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
+        return for_provider(asked, client, upstream, to)
+
+    def unsupported(self, upstream: Format) -> CallerError:
+        return CallerError(404, f"The format {upstream.wire.name} has no token counter.")
+
+    def classifier(self, plan: ReplyPlan) -> Classifier:
+        return _CountClassifier(1)
+
+    def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
+        return _Recounter
+
+    def stand_in(self, asked: ClientRequest, client: Format, failure: ApiError, status: int | None) -> Json | None:
+        if failure.status not in _NO_COUNTER and status != 200 and not _NO_COUNTER_FOR_MODEL.search(failure.message):
+            return None
+        try:
+            return {client.wire.count_field: estimate(neutral(asked, client))}
+        except RecursionError:
+            raise bad_request("body", "is nested too deeply.") from None
+
+
+class _CountClassifier(Classifier):
+    def frame(self, data: Json) -> Signal:
+        return Signal.ERROR
+
+    def body(self, data: Json) -> Signal:
+        return Signal.LAST if data.keys() & _COUNT_FIELDS else Signal.END
+
+
+class _Recounter(BodyForwarder):
+    """A token count in the client's words."""
+
+    def end(self, frame: Frame | None, data: Json | None) -> bytes:
+        field = self.plan.client.wire.count_field
+        if self.plan.same_family and field in (data or ()):
+            return super().end(frame, data)
+        return dumps({field: max(count(data, name) for name in _COUNT_FIELDS)})
+
+
+class Compact(Operation):
+    name = "compact"
+    writes_text = True
+
+    def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
+        return for_provider(asked, client, upstream, to)

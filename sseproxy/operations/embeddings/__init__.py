@@ -1,1 +1,0 @@
-"""Embeddings in translation: what a client asks for, how each provider spells it, and the batches between them."""

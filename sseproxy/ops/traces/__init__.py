@@ -1,1 +1,0 @@
-"""Spans for OpenTelemetry. They need the `otel` extra."""

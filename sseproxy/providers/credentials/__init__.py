@@ -1,1 +1,0 @@
-"""What proves to a provider who is calling."""

@@ -1,1 +1,0 @@
-"""Where and how a provider takes a request for one of its models."""

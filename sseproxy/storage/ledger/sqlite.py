@@ -1,0 +1,196 @@
+"""The ledger as a SQLite file that the workers of one machine share."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.json import encode
+
+from sseproxy.storage.ledger.interface import HOLD_SECONDS, MAX_PROBES, MINUTE, NEWEST, PRUNE_ROWS, Admission, Claim
+from sseproxy.storage.ledger.rows import Entry, Row
+from sseproxy.storage.ledger.search import IndexUpdate, marks_of
+from sseproxy.storage.ledger.sqlite_file import LedgerFile
+from sseproxy.storage.ledger.totals import ATTRIBUTED_LABELS, LABELS, Cutoffs, Meter, Series, Totals, metered, tally
+
+ROWS_IN_MEMORY = 1000
+
+
+def _given(columns: int) -> str:
+    """Takes all rows as one JSON text. `executemany` would queue for the GIL after each, holding the lock."""
+    elements = ", ".join(f"json_extract(value, '$[{index}]') AS c{index}" for index in range(columns))
+    return f"SELECT {elements} FROM json_each(CAST(:given AS TEXT)) WHERE true"
+
+
+def _add_sums(table: str, labels: tuple[str, ...]) -> str:
+    return f"""INSERT INTO {table} {_given(1 + len(labels + Totals._fields))}
+    ON CONFLICT (series, {", ".join(labels)})
+    DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in Totals._fields)}"""
+
+
+# Left to itself, SQLite would use positions again after the last row was removed, and the index would pass them over.
+_LAST_POSITION = "SELECT max(position, coalesce((SELECT max(rowid) FROM entries), 0)) FROM indexed"
+_ADD_ROWS = f"INSERT INTO entries (rowid, started_at, json) SELECT ({_LAST_POSITION}) + c0, c1, c2 FROM ({_given(3)})"
+_ADD_TOTALS = _add_sums("totals", LABELS)
+_ADD_ATTRIBUTED = _add_sums("attributed", ATTRIBUTED_LABELS)
+_ADD_METERS = (
+    f"INSERT INTO meters {_given(3)} ON CONFLICT (period, key) DO UPDATE SET amount = amount + excluded.amount"
+)
+
+_SPENT = "coalesce((SELECT amount FROM meters WHERE period = c0 AND key = c1), 0)"
+_HELD_BY_OTHERS = """(SELECT total(amount) FROM holds
+    WHERE period = c0 AND key = c1 AND writer != :writer AND until > :now)"""
+_HOLD = f"REPLACE INTO holds SELECT c0, c1, :writer, c2, :now + {HOLD_SECONDS} FROM ({_given(3)})"
+_RESERVE = f"{_HOLD} WHERE NOT EXISTS (SELECT 1 FROM ({_given(4)}) WHERE {_SPENT} + {_HELD_BY_OTHERS} >= c3)"
+_STANDING = f"SELECT {_SPENT}, {_HELD_BY_OTHERS} FROM ({_given(2)})"
+_BALANCES = f"SELECT {_SPENT} FROM ({_given(2)})"
+
+# A key's admissions are numbered. There is room if the one `limit` places back is over a minute old.
+_BLOCKING = f"""SELECT at FROM admissions WHERE key = :key AND abs(:now - at) < {MINUTE}
+    AND number = (SELECT max(number) FROM admissions WHERE key = :key) + 1 - :limit"""
+_NEXT = "coalesce((SELECT max(number) FROM admissions WHERE key = :key), 0) + 1"
+# Without room the number is null, and the row is ignored. INSERT ... SELECT would build a temporary table each time.
+_ADMIT = f"INSERT OR IGNORE INTO admissions VALUES (:key, CASE WHEN NOT EXISTS ({_BLOCKING}) THEN {_NEXT} END, :now)"
+
+_WITH_MARK = "SELECT position FROM marks WHERE mark = ? AND position < ? ORDER BY position DESC"
+_ALSO_MARKED = " AND EXISTS (SELECT 1 FROM marks WHERE mark = ? AND position = candidate.position)"
+_ROW = msgspec.json.Decoder(Row)
+
+
+class SqliteLedger:
+    def __init__(self, path: Path | None, *, create: bool) -> None:
+        self._file = LedgerFile(path, create=create)
+        self._in_memory = path is None
+        self._writer = os.urandom(8).hex()
+
+    def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
+        values = encode([(number, row.started_at, encode(row).decode()) for number, row in enumerate(rows, 1)])
+        sums = [(*bucket, *amounts) for bucket, amounts in tally(rows).items()]
+        totals = encode([each for each in sums if each[0] != "attributed"])
+        attributed = encode([each for each in sums if each[0] == "attributed"])
+        meters, held = _amounts(metered(rows).items()), _amounts(holds)
+        with self._file.opened() as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            db.execute(_ADD_ROWS, {"given": values})
+            db.execute(_ADD_TOTALS, {"given": totals})
+            db.execute(_ADD_METERS, {"given": meters})
+            db.execute(_HOLD, {"given": held, "writer": self._writer, "now": time.time()})
+            if self._in_memory:
+                db.execute(f"DELETE FROM entries WHERE rowid <= ({_LAST_POSITION}) - {ROWS_IN_MEMORY}")
+            else:
+                db.execute(_ADD_ATTRIBUTED, {"given": attributed})
+
+    def reserve(self, claims: Sequence[Claim]) -> bool:
+        given = encode([(*meter, hold, room) for meter, room, hold in claims])
+        with self._file.opened() as db:
+            return db.execute(_RESERVE, {"given": given, "writer": self._writer, "now": time.time()}).rowcount > 0
+
+    def admit(self, key: str, per_minute: int | None, rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
+        now, meters = time.time(), encode([meter for meter, _ in rooms])
+        values = {"key": key, "limit": min(per_minute or 0, 2**62), "now": now, "given": meters, "writer": self._writer}
+        with self._file.opened() as db:
+            standing = db.execute(_STANDING, values).fetchall() if rooms else []
+            used_up = any(spent >= room for (spent, _), (_, room) in zip(standing, rooms, strict=True))
+            if used_up or not per_minute or db.execute(_ADMIT, values).rowcount:
+                return Admission(0, standing)
+            return Admission(max((at + MINUTE - now for (at,) in db.execute(_BLOCKING, values)), default=1), standing)
+
+    def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
+        with self._file.opened() as db:
+            found = db.execute(_BALANCES, {"given": encode(meters)}).fetchall()
+        return {meter: amount for meter, (amount,) in zip(meters, found, strict=True)}
+
+    def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
+        labels = ", ".join(ATTRIBUTED_LABELS[ATTRIBUTED_LABELS.index(label)] for label in by)
+        sums = ", ".join(f"sum({name})" for name in Totals._fields)
+        query = f"""SELECT {labels}, {sums} FROM {_table(series)}
+            WHERE series = ? AND period BETWEEN ? AND ? GROUP BY {labels}"""
+        with self._file.opened() as db:
+            if series == "attributed" and self._file.version == 1:
+                return {}
+            found = db.execute(query, [series, since, until]).fetchall()
+        return {each[: len(by)]: Totals(*each[len(by) :]) for each in found}
+
+    def recent(self, count: int) -> list[Row]:
+        return [row for _, row in self.entries(count)]
+
+    def entries(self, count: int, after: int = 0, before: int = NEWEST, *, oldest_first: bool = False) -> list[Entry]:
+        clauses = f"rowid > ? AND rowid < ? ORDER BY rowid {'ASC' if oldest_first else 'DESC'} LIMIT ?"
+        with self._file.opened() as db:
+            return _entries(db, clauses, after, before, count)
+
+    def marked(self, marks: Sequence[int], count: int, before: int) -> tuple[list[Entry], int | None]:
+        with self._file.opened() as db:
+            # Each mark's probes reach back to some position. Those of the rarest reach furthest.
+            last_probe = f"SELECT coalesce(({_WITH_MARK} LIMIT 1 OFFSET {MAX_PROBES - 1}), 0)"
+            reach = {mark: db.execute(last_probe, [mark, before]).fetchone()[0] for mark in marks}
+            rarest, *others = sorted(reach, key=reach.__getitem__)
+            matching = f"""SELECT position FROM marks AS candidate WHERE mark = ? AND position BETWEEN ? AND ?
+                {_ALSO_MARKED * len(others)} ORDER BY position DESC LIMIT ?"""
+            found = [each for (each,) in db.execute(matching, [rarest, reach[rarest], before - 1, *others, count])]
+            entries = _entries(db, f"rowid IN ({', '.join(map(str, found))}) ORDER BY rowid DESC")
+        return entries, found[-1] if len(found) == count else reach[rarest] or None
+
+    def indexed_to(self) -> int:
+        with self._file.opened() as db:
+            return 0 if self._file.version == 1 else int(db.execute("SELECT position FROM indexed").fetchone()[0])
+
+    def index(self, update: IndexUpdate) -> bool:
+        marks, meters = encode(sorted(update.marks)), _amounts(update.meters.items())
+        totals = encode([(*bucket, *amounts) for bucket, amounts in update.totals.items()])
+        move = "UPDATE indexed SET position = :to WHERE position = :after AND :to IN (SELECT rowid FROM entries)"
+        with self._file.opened() as db:
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                if not db.execute(move, {"after": update.after, "to": update.to}).rowcount:
+                    return False
+                db.execute(f"INSERT OR IGNORE INTO marks {_given(2)}", {"given": marks})
+                db.execute(_ADD_METERS, {"given": meters})
+                db.execute(_ADD_TOTALS, {"given": totals})
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()  # so that a copy of the one file lacks little
+        return True
+
+    def note(self, name: str) -> str | None:
+        with self._file.opened() as db:
+            found = db.execute("SELECT text FROM notes WHERE name = ?", [name]).fetchall()
+        return found[0][0] if found else None
+
+    def amend(self, name: str, old: str | None, new: str) -> bool:
+        change = "REPLACE INTO notes SELECT :name, :new WHERE (SELECT text FROM notes WHERE name = :name) IS :old"
+        with self._file.opened() as db:
+            return db.execute(change, {"name": name, "old": old, "new": new}).rowcount > 0
+
+    def swap_cooldowns(self, ours: Mapping[str, float]) -> dict[str, float]:
+        return {}  # no other machine reads this file, and a restart should start afresh
+
+    def prune(self, cutoffs: Cutoffs) -> bool:
+        with self._file.opened() as db, db:
+            old = _entries(db, "started_at < ? LIMIT ?", cutoffs.requests, PRUNE_ROWS)
+            marks, positions = encode(marks_of(old)), encode([[position] for position, _ in old])
+            db.execute("BEGIN IMMEDIATE")
+            for series, oldest in cutoffs.periods.items():
+                db.execute(f"DELETE FROM {_table(series)} WHERE series = ? AND period < ?", [series, oldest])
+            db.execute("DELETE FROM meters WHERE period < ?", [cutoffs.meters])
+            db.execute("DELETE FROM holds WHERE until < ?", [time.time()])
+            db.execute("DELETE FROM admissions WHERE at < ?", [time.time() - MINUTE])
+            db.execute(f"DELETE FROM marks WHERE (mark, position) IN ({_given(2)})", {"given": marks})
+            db.execute(f"DELETE FROM entries WHERE rowid IN ({_given(1)})", {"given": positions})
+        return len(old) < PRUNE_ROWS
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _table(series: Series) -> str:
+    return "attributed" if series == "attributed" else "totals"
+
+
+def _amounts(amounts: Iterable[tuple[Meter, float]]) -> bytes:
+    return encode([(*meter, amount) for meter, amount in amounts])
+
+
+def _entries(db: sqlite3.Connection, clauses: str, *values: float) -> list[Entry]:
+    found = db.execute(f"SELECT rowid, json FROM entries WHERE {clauses}", values).fetchall()
+    return [(position, _ROW.decode(text)) for position, text in found]

@@ -1,0 +1,183 @@
+"""The sums that are stored beside the rows, so that no report or limit has to read the rows."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from operator import sub
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from sseproxy.storage.ledger.rows import Charge, Row, counts
+
+HOUR = 3600
+DAY = 86400
+RECENT = 32 * DAY  # no coarser series reaches further back
+
+# days: requests by day, key, provider and model. hours: requests by hour. attempts: by hour and provider.
+# resumed: those attempts that broke off and were taken over.
+# attributed: like days, but also by user and tags, and only of the requests that have either.
+# models, keys and months: the days again but coarser, and only the latest, so that the status page reads few sums.
+# They are by day, provider and model; by day and key; and by month and key.
+Series = Literal["days", "hours", "attempts", "resumed", "attributed", "models", "keys", "months"]
+LABELS = ("period", "key", "provider", "model")
+ATTRIBUTED_LABELS = (*LABELS, "user", "tags")  # the tags as one JSON object
+Bucket = tuple[str, ...]  # a series and its labels, empty where there is none
+Meter = tuple[str, str]  # a period and a key
+
+
+class Meters(NamedTuple):
+    """What a key has used. Each is named after the limit that it is held against."""
+
+    usd_per_month: Meter
+    usd_per_day: Meter
+    tokens_per_day: Meter
+
+
+class Totals(NamedTuple):
+    requests: int = 0
+    clean: int = 0
+    repaired: int = 0
+    failed: int = 0
+    abandoned: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    usd: float = 0.0  # the known part of the cost
+    unpriced: int = 0  # requests whose cost is not known in full
+
+
+class Cutoffs(NamedTuple):
+    """What lies before these is removed."""
+
+    requests: float
+    periods: dict[Series, str]
+    meters: str
+
+
+ENDINGS = Totals._fields[1:5]
+_ONE = {ending: (1, *(int(ending == each) for each in ENDINGS)) for ending in ENDINGS}
+_NONE = (0,) * (1 + len(ENDINGS))
+
+
+def hour_of(moment: float) -> str:
+    """Periods are UTC and sort as text: 2026-03, 2026-03-14, 2026-03-14T09."""
+    return _hour_name(int(moment // HOUR))
+
+
+def day_of(moment: float) -> str:
+    return hour_of(moment)[:10]
+
+
+def month_of(moment: float) -> str:
+    return hour_of(moment)[:7]
+
+
+@lru_cache(maxsize=64)
+def _hour_name(hour: int) -> str:
+    return time.strftime("%Y-%m-%dT%H", time.gmtime(hour * HOUR))
+
+
+def added(parts: Collection[tuple[Any, ...]]) -> Totals:
+    if len(parts) == 1:  # as most are when there are many keys
+        return Totals(*next(iter(parts)))
+    return Totals(*map(sum, zip(*parts, strict=True)))
+
+
+def meters_of(key: str, moment: float) -> Meters:
+    day = day_of(moment)
+    return Meters((day[:7], key), (f"{day}$", key), (day, key))
+
+
+def on_meters(key: str, moment: float, charge: Charge) -> Iterator[tuple[Meter, float]]:
+    return zip(meters_of(key, moment), (charge.usd, charge.usd, charge.tokens), strict=True)
+
+
+def tally(rows: Iterable[Row]) -> dict[Bucket, Totals]:
+    """What the rows add to each bucket."""
+    parts: defaultdict[Bucket, list[tuple[float, ...]]] = defaultdict(list)
+    for row in rows:
+        hour = hour_of(row.started_at)
+        attribution = (row.user or "", _as_label(row.tags)) if row.user or row.tags else None
+        for provider, model, part in _by_target(row):
+            labels = (hour[:10], row.key or "", provider, model)
+            parts["days", *labels].append(part)
+            parts["hours", hour, "", "", ""].append(part)
+            if attribution:
+                parts["attributed", *labels, *attribution].append(part)
+        for attempt in row.attempts:
+            parts["attempts", hour, "", attempt.provider, ""].append(_ONE[attempt.ending])
+            if attempt.resumed:
+                parts["resumed", hour, "", attempt.provider, ""].append(_ONE[attempt.ending])
+    sums = _added_up(parts)
+    return sums | coarser(sums)
+
+
+def coarser(sums: dict[Bucket, Totals]) -> dict[Bucket, Totals]:
+    """The series that follow from the days."""
+    parts: defaultdict[Bucket, list[tuple[float, ...]]] = defaultdict(list)
+    for (series, day, key, provider, model, *_), part in sums.items():
+        if series == "days":
+            parts["models", day, "", provider, model].append(part)
+            parts["keys", day, key, "", ""].append(part)
+            parts["months", day[:7], key, "", ""].append(part)
+    return _added_up(parts)
+
+
+def _added_up(parts: dict[Bucket, list[tuple[float, ...]]]) -> dict[Bucket, Totals]:
+    return {bucket: added(each) for bucket, each in parts.items()}
+
+
+def _by_target(row: Row) -> Iterator[tuple[str, str, tuple[float, ...]]]:
+    """A request counts for its last target, but each attempt's tokens and cost go to the target that billed them."""
+    rest: tuple[float, ...] = (*row.tokens, row.known_usd)
+    unpriced = row.unpriced  # counted once, for the first target that is to blame
+    for attempt in row.attempts[:-1]:
+        if attempt.tokens or attempt.usd or attempt.estimate:
+            used = (*counts(attempt.tokens), attempt.usd or 0.0)
+            to_blame = unpriced and (attempt.usd is None or attempt.estimate is not None)
+            yield attempt.provider, attempt.model, (*_NONE, *used, int(to_blame))
+            rest, unpriced = tuple(map(sub, rest, used)), unpriced and not to_blame
+    yield row.provider or "", row.provider_model or "", (*_ONE[row.ending], *rest, int(unpriced))
+
+
+def _as_label(tags: dict[str, str]) -> str:
+    return msgspec.json.encode(tags, order="sorted").decode()
+
+
+def metered(rows: Iterable[Row]) -> dict[Meter, float]:
+    """What the rows add to their keys' meters."""
+    amounts: defaultdict[Meter, float] = defaultdict(float)
+    for row in rows:
+        if row.key is not None and row.charged:
+            for meter, amount in on_meters(row.key, row.started_at, row.charged):
+                amounts[meter] += amount
+    return amounts
+
+
+def expired(now: float, retention_days: int | None) -> Cutoffs:
+    """Whole days go at once, so rows and totals agree. This month's meters stay whatever the retention."""
+    oldest = max(now // DAY - retention_days, 0) * DAY if retention_days else 0
+    first_day, yesterday = day_of(oldest), day_of(now - DAY)
+    periods: dict[Series, str] = {
+        "days": first_day,
+        "attributed": first_day,
+        "models": max(first_day, day_of(now - RECENT)),
+        "months": month_of(now),
+        "keys": yesterday,
+        "hours": yesterday,
+        "attempts": yesterday,
+        "resumed": yesterday,
+    }
+    return Cutoffs(oldest, periods, month_of(now))
+
+
+def dollars(usd: float | None, unpriced: int = 0) -> str:
+    """An unknown cost is never shown as zero, nor a part as the whole."""
+    if usd is None or (unpriced and not usd):
+        return "unknown"
+    digits = 2 if usd >= 1 or not usd else 4 if usd >= 0.001 else 6
+    return f"{'>' if unpriced else ''}${usd:,.{digits}f}"

@@ -1,0 +1,93 @@
+"""The first page: what is wrong now, then traffic, providers, keys and the latest requests."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple, get_args
+
+from sseproxy.config import Config
+from sseproxy.monitoring.health import History, State
+from sseproxy.storage.ledger.interface import Ledger, LedgerError
+from sseproxy.storage.ledger.rows import Row
+from sseproxy.storage.ledger.totals import DAY, HOUR, Series, Totals, added, day_of, hour_of
+from sseproxy.web.status_pages.keys import standings
+from sseproxy.web.status_pages.rendering import Site, render
+
+RECENT = 10
+TOP = 8
+MAX_MODEL = 200
+PLACEHOLDER = "MODEL"
+
+
+class ProviderHealth(NamedTuple):
+    name: str
+    state: State
+    history: History
+
+
+def overview(site: Site, query: Mapping[str, str]) -> str:
+    now, problem = time.time(), None
+    figures: dict[str, Any] = {}
+    try:
+        with site.recorder.journal.reader() as ledger:
+            figures = _figures(ledger, now)
+        figures["keys"] = standings(site, now)
+    except LedgerError as error:
+        figures, problem = {}, str(error)
+    chosen = query.get("model", "").strip()[:MAX_MODEL]
+    known = _models(site.config, figures.get("recent", []))
+    model = chosen if chosen and chosen.isprintable() else next(iter(known), None)
+    return render(
+        "overview.html",
+        site,
+        problem,
+        providers=_providers(site, now),
+        streams=site.recorder.metrics.open_streams(),
+        model=model or _placeholder(site.config),
+        is_placeholder=model is None,
+        known_models=known,
+        top=TOP,
+        **figures,
+    )
+
+
+def _providers(site: Site, now: float) -> list[ProviderHealth]:
+    """The worst come first."""
+    histories = site.recorder.health.histories()
+    pairs = ((name, histories.get(name) or History()) for name in site.config.providers)
+    providers = [ProviderHealth(name, history.state(now), history) for name, history in pairs]
+    return sorted(providers, key=lambda each: get_args(State).index(each.state))
+
+
+def _figures(ledger: Ledger, now: float) -> dict[str, Any]:
+    hours = [hour_of(now - back * HOUR) for back in reversed(range(24))]
+    days = [day_of(now - back * DAY) for back in reversed(range(30))]
+
+    def by(labels: str, series: Series, periods: list[str]) -> dict[str, Totals]:
+        found = ledger.totals(series, labels.split("/"), periods[0], periods[-1])
+        return {"/".join(names): sums for names, sums in found.items()}
+
+    hourly = dict.fromkeys(hours, Totals()) | by("period", "hours", hours)
+    models = by("provider/model", "models", days)
+    models.pop("/", None)  # requests that reached no provider
+    return {
+        "hourly": hourly,
+        "daily": dict.fromkeys(days, Totals()) | by("period", "models", days),
+        "last_day": added(hourly.values()),
+        "attempts": by("provider", "attempts", hours),
+        "resumed": by("provider", "resumed", hours),
+        "models": sorted(models.items(), key=lambda each: (-each[1].usd, -each[1].requests))[:TOP],
+        "recent": ledger.recent(RECENT),
+    }
+
+
+def _models(config: Config, recent: list[Row]) -> list[str]:
+    """Names that will work in a snippet."""
+    names = [name for name in config.models if "*" not in name]
+    names += [f"{name}/{model}" for name, provider in config.providers.items() for model in provider.models]
+    names += [row.model for row in recent if row.model and row.operation == "generate" and row.ending == "clean"]
+    return list(dict.fromkeys(names))
+
+
+def _placeholder(config: Config) -> str:
+    takes_any_name = len(config.providers) == 1 and not config.models
+    return PLACEHOLDER if takes_any_name else f"{next(iter(config.providers))}/{PLACEHOLDER}"
