@@ -1,9 +1,4 @@
-"""Loads and checks a configuration.
-
-The [models] table: a name's targets, as a list or as a table of settings.
-
-Whether a pattern can match anything that a configuration serves.
-"""
+"""Loads a configuration, checks its tables and looks up its secrets."""
 
 from __future__ import annotations
 
@@ -28,6 +23,8 @@ _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 _BASE_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-\"$-~]*)?", re.ASCII)
+
+_WILDCARD = re.compile(r"[*?]|\[.+?\]")
 
 
 @dataclass(frozen=True)
@@ -56,15 +53,15 @@ class Config:
 
 
 def load(path: str | os.PathLike[str], environment: Mapping[str, str]) -> Config:
-    with _naming(path):
+    with _errors_name_file(path):
         return _with_secrets(_parse(read_toml(path), Path(path).absolute().parent), environment)
 
 
 def outline(path: str | None) -> Config:
-    """For a command that calls no provider, and so needs no secret but the ledger's. With no file, the defaults."""
+    """Loads only the ledger's secret, for a command that calls no provider. No file gives the defaults."""
     if path is None:
         return Config(server=Server(), providers={}, models={}, keys={}, prices={}, folder=Path.cwd())
-    with _naming(path):
+    with _errors_name_file(path):
         config = _parse(read_toml(path), Path(path).absolute().parent)
         if name := config.server.ledger_password_env:
             known = variables(config.server, config.folder, os.environ)
@@ -81,8 +78,64 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError("is nested too deeply") from None
 
 
+def provider_entry(name: str, table: Any) -> Provider:
+    from sseproxy.formats.registry import PROVIDER_FORMATS  # slow to load, and most commands need no format
+
+    where = f"providers.{name}"
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ConfigError(f"{where}: name a provider with letters, digits, '.', '_' and '-' only")
+    provider = typed(with_preset(name, as_table(table, where)), Provider, where)
+    if provider.format not in PROVIDER_FORMATS:
+        raise ConfigError(f"{where}.format: {provider.format!r} is unknown; use one of {', '.join(PROVIDER_FORMATS)}")
+    if not _is_base_url(provider.base_url):
+        raise ConfigError(f"{where}.base_url: write http(s)://host[:port][/path], with no password or space")
+    for header in filter(None, (*provider.headers, *provider.headers_env, provider.key_header)):
+        if not (_HEADER_NAME.fullmatch(header) and _HEADER_VALUE.fullmatch(provider.headers.get(header, "-"))):
+            raise ConfigError(f"{where}.headers: {header!r} needs a name and a value in plain ASCII, on one line")
+    return provider
+
+
+def model_entry(name: str, value: Any, providers: Collection[str]) -> Model:
+    where = f"models.{name}"
+    if isinstance(value, Mapping) and not value.keys() & set(Model.__struct_fields__):
+        raise ConfigError(
+            f'{where}: put a name that holds a dot in quotes, as in "gpt-4.1" = [...]; a table needs targets = [...]'
+        )
+    table = dict(value) if isinstance(value, Mapping) else {"targets": value}
+    for setting in ("targets", "overflow"):
+        if setting in table:
+            place = f"{where}.{setting}" if isinstance(value, Mapping) else where
+            table[setting] = _targets(table[setting], place, providers)
+    model = typed(table, Model, where)
+    if model.weights is not None and len(model.weights) != len(model.targets):
+        raise ConfigError(f"{where}.weights: give one number for each of the {len(model.targets)} targets")
+    if model.weights is not None and not any(model.weights):
+        raise ConfigError(f"{where}.weights: all are 0, which means a fallback only; give one target more")
+    return model
+
+
+def unmatched(patterns: Iterable[str] | None, config: Config) -> Iterator[str]:
+    """Yields a warning for each pattern that matches no model name which a client could ask for."""
+    if len(config.providers) < 2 and not config.models:
+        return
+    names = [*config.models, *(f"{provider}/*" for provider in config.providers)]
+    for pattern in patterns or ():
+        if not any(overlap(pattern.removeprefix("models/"), name) for name in names):
+            yield f"{pattern!r} matches no model; {nearest(pattern, names)}"
+
+
+def overlap(first: str, second: str) -> bool:
+    """Whether some name could match both. Where both have wildcards, only their fixed ends are compared."""
+    one, other = _WILDCARD.split(first), _WILDCARD.split(second)
+    if len(one) == 1 or len(other) == 1 or first == second:
+        return matches(first, [second]) or matches(second, [first])
+    starts_agree = one[0].startswith(other[0]) or other[0].startswith(one[0])
+    ends_agree = one[-1].endswith(other[-1]) or other[-1].endswith(one[-1])
+    return starts_agree and ends_agree
+
+
 @contextmanager
-def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def _errors_name_file(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
@@ -108,23 +161,6 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
     )
 
 
-def provider_entry(name: str, table: Any) -> Provider:
-    from sseproxy.formats.registry import PROVIDER_FORMATS
-
-    where = f"providers.{name}"
-    if not re.fullmatch(r"[\w.-]+", name):
-        raise ConfigError(f"{where}: name a provider with letters, digits, '.', '_' and '-' only")
-    provider = typed(with_preset(name, as_table(table, where)), Provider, where)
-    if provider.format not in PROVIDER_FORMATS:
-        raise ConfigError(f"{where}.format: {provider.format!r} is unknown; use one of {', '.join(PROVIDER_FORMATS)}")
-    if not _is_base_url(provider.base_url):
-        raise ConfigError(f"{where}.base_url: write http(s)://host[:port][/path], with no password or space")
-    for header in filter(None, (*provider.headers, *provider.headers_env, provider.key_header)):
-        if not (_HEADER_NAME.fullmatch(header) and _HEADER_VALUE.fullmatch(provider.headers.get(header, "-"))):
-            raise ConfigError(f"{where}.headers: {header!r} needs a name and a value in plain ASCII, on one line")
-    return provider
-
-
 def _is_base_url(url: str) -> bool:
     try:
         return bool(_BASE_URL.fullmatch(url)) and urlsplit(url).port != 0
@@ -134,7 +170,7 @@ def _is_base_url(url: str) -> bool:
 
 def _with_secrets(config: Config, environment: Mapping[str, str]) -> Config:
     known = variables(config.server, config.folder, environment)
-    for where, variable in _variables(config):
+    for where, variable in _secret_variables(config):
         config.secrets[variable] = _secret(where, variable, known, config.server)
     holders: dict[str, str] = {}
     for name, key in config.keys.items():
@@ -145,8 +181,8 @@ def _with_secrets(config: Config, environment: Mapping[str, str]) -> Config:
 
 def _secret(where: str, variable: str, known: Mapping[str, str], server: Server) -> str:
     value = known.get(variable, "")
-    if not value and (not _VARIABLE.fullmatch(variable) or (len(variable) > 19 and not variable.isupper())):
-        # Probably the key itself, so it is not repeated.
+    looks_like_a_key = not _VARIABLE.fullmatch(variable) or (len(variable) > 19 and not variable.isupper())
+    if not value and looks_like_a_key:  # so the error does not repeat it
         raise ConfigError(f"{where}: must name an environment variable that is set, not hold the key")
     if not value:
         fix = f"add it to {server.env_file}, or export it" if server.env_file else "export it"
@@ -156,7 +192,7 @@ def _secret(where: str, variable: str, known: Mapping[str, str], server: Server)
     return value
 
 
-def _variables(config: Config) -> Iterator[tuple[str, str]]:
+def _secret_variables(config: Config) -> Iterator[tuple[str, str]]:
     for name, provider in config.providers.items():
         yield from ((f"providers.{name}.api_key_env", each) for each in provider.key_names)
         yield from ((f"providers.{name}.headers_env", each) for each in provider.headers_env.values())
@@ -164,26 +200,6 @@ def _variables(config: Config) -> Iterator[tuple[str, str]]:
     yield from (("server.otlp_headers_env", each) for each in config.server.otlp_headers_env.values())
     if config.server.ledger_password_env:
         yield "server.ledger_password_env", config.server.ledger_password_env
-
-
-def model_entry(name: str, value: Any, providers: Collection[str]) -> Model:
-    where = f"models.{name}"
-    if isinstance(value, Mapping) and not value.keys() & set(Model.__struct_fields__):
-        raise ConfigError(
-            f'{where}: put a name that holds a dot in quotes, as in "gpt-4.1" = [...]; a table needs targets = [...]'
-        )
-    table = dict(value) if isinstance(value, Mapping) else {"targets": value}
-    for setting in ("targets", "overflow"):
-        if setting in table:
-            table[setting] = _targets(
-                table[setting], f"{where}.{setting}" if isinstance(value, Mapping) else where, providers
-            )
-    model = typed(table, Model, where)
-    if model.weights is not None and len(model.weights) != len(model.targets):
-        raise ConfigError(f"{where}.weights: give one number for each of the {len(model.targets)} targets")
-    if model.weights is not None and not any(model.weights):
-        raise ConfigError(f"{where}.weights: all are 0, which means a fallback only; give one target more")
-    return model
 
 
 def _targets(value: Any, where: str, providers: Collection[str]) -> list[str]:
@@ -195,25 +211,3 @@ def _targets(value: Any, where: str, providers: Collection[str]) -> list[str]:
         if provider not in providers or not model:
             raise ConfigError(f"{where}: write {target!r} as provider/model, with one of {', '.join(providers)}")
     return list(targets)
-
-
-_WILDCARD = re.compile(r"[*?]|\[.+?\]")
-
-
-def unmatched(patterns: Iterable[str] | None, config: Config) -> Iterator[str]:
-    """A complaint about each that matches no model name which a client could ask for."""
-    if len(config.providers) < 2 and not config.models:
-        return
-    names = [*config.models, *(f"{provider}/*" for provider in config.providers)]
-    for pattern in patterns or ():
-        if not any(overlap(pattern.removeprefix("models/"), name) for name in names):
-            yield f"{pattern!r} matches no model; {nearest(pattern, names)}"
-
-
-def overlap(first: str, second: str) -> bool:
-    """Whether some name could match both. Where both have wildcards, only their fixed ends are compared."""
-    one, other = _WILDCARD.split(first), _WILDCARD.split(second)
-    if len(one) == 1 or len(other) == 1 or first == second:
-        return matches(first, [second]) or matches(second, [first])
-    starts = one[0].startswith(other[0]) or other[0].startswith(one[0])
-    return starts and (one[-1].endswith(other[-1]) or other[-1].endswith(one[-1]))

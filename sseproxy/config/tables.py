@@ -1,7 +1,4 @@
-"""Turns one TOML table into its typed form, with errors that name the key and the fix.
-
-The variables that a configuration may name: the process's own, over those of `env_file`.
-"""
+"""Reads the values of a configuration: TOML tables as typed structs, and variables. Errors name the key and the fix."""
 
 import difflib
 import re
@@ -21,6 +18,20 @@ _TOML_WORDS = {"str": "text in quotes", "int": "a whole number", "float": "a num
                "array": "a list", "object": "a table"}  # fmt: skip
 
 
+def typed(value: Any, kind: type[T], where: str) -> T:
+    table = as_table(value, where)
+    refuse_unknown(table, kind.__struct_fields__, f"{where}.")
+    for field in msgspec.structs.fields(kind):
+        if field.required and field.name not in table:
+            raise ConfigError(f"{where}.{field.name}: missing; add it under [{where}]")
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        problem = re.sub(r"`([\w |]+)`", _in_toml_words, problem)
+        raise ConfigError(f"{where}{path.rstrip('`')}: {problem[0].lower()}{problem[1:]}") from None
+
+
 def as_table(value: Any, where: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise ConfigError(f"{where}: must be a table; write its keys under a [{where}] line")
@@ -38,26 +49,11 @@ def nearest(word: str, known: Collection[str], otherwise: str = "use") -> str:
     return f"did you mean {near[0]}?" if near else f"{otherwise} one of {', '.join(known)}"
 
 
-def typed(value: Any, kind: type[T], where: str) -> T:
-    table = as_table(value, where)
-    refuse_unknown(table, kind.__struct_fields__, f"{where}.")
-    for field in msgspec.structs.fields(kind):
-        if field.required and field.name not in table:
-            raise ConfigError(f"{where}.{field.name}: missing; add it under [{where}]")
-    try:
-        return msgspec.convert(table, kind)
-    except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$")
-        problem = re.sub(r"`([\w |]+)`", _in_toml_words, problem)
-        raise ConfigError(f"{where}{path.rstrip('`')}: {problem[0].lower()}{problem[1:]}") from None
-
-
-def _in_toml_words(types: re.Match[str]) -> str:
-    return " or ".join(_TOML_WORDS.get(name, name) for name in types[1].split(" | ") if name != "null")
-
-
 def variables(server: Server, folder: Path, own: Mapping[str, str]) -> dict[str, str]:
-    """An empty variable counts as unset, since that is how Compose passes on one that it lacks."""
+    """Returns the process's variables, laid over those of `env_file`.
+
+    An empty variable counts as unset, since that is how Compose passes on one that it lacks.
+    """
     found = [*_from_file(server, folder).items(), *own.items()]
     return {name: value.strip() for name, value in found if value and value.strip()}
 
@@ -69,6 +65,10 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"cannot be read ({error.strerror}); check the path") from None
     except ValueError:
         raise ConfigError("is not UTF-8 text; save it as UTF-8") from None
+
+
+def _in_toml_words(types: re.Match[str]) -> str:
+    return " or ".join(_TOML_WORDS.get(name, name) for name in types[1].split(" | ") if name != "null")
 
 
 def _from_file(server: Server, folder: Path) -> Mapping[str, str | None]:

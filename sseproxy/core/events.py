@@ -33,13 +33,13 @@ class BlockEnd(Struct, frozen=True):
 class Finish(Struct, kw_only=True):
     reason: Reason = "stop"
     refused: bool = False  # the reply holds a Refusal
-    stop_sequence: str | None = None  # the one of the client's that ended the text
+    stop_sequence: str | None = None  # the client's stop sequence that ended the text
     tokens: Tokens | None = None
     extra: Json | None = None  # as on a Part
 
     @property
     def plain_reason(self) -> Reason:
-        """For formats that show a refusal as text, so that only the reason can tell it from an answer."""
+        """The reason for a format that shows a refusal as text, where nothing else marks it."""
         return "filtered" if self.refused and self.reason == "stop" else self.reason
 
 
@@ -47,15 +47,15 @@ Event = Start | BlockStart | Delta | BlockEnd
 
 
 class Editor(ABC):
-    """Changes one reply's events on their way to the client. It returns new ones, and leaves those that it is given."""
+    """Changes one reply's events on their way to the client. It returns new events and never mutates one."""
 
-    stopped = False  # it has all that the client is to get, so the answer is complete
+    stopped = False  # the editor has ended the answer early, as at a stop sequence
 
     @abstractmethod
     def edit(self, event: Event) -> list[Event]: ...
 
     def flush(self) -> list[Event]:
-        """What it still holds when the reply is complete."""
+        """Returns the events that are still held back when the reply is complete."""
         return []
 
     def finish(self, finish: Finish) -> Finish:

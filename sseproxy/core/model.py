@@ -21,7 +21,7 @@ class Part(Struct, kw_only=True, gc=False):
     cache: Json | None = None  # the client's `cache_control`
 
 
-class Source(Struct, frozen=True):
+class WebSource(Struct, frozen=True):
     """A web page that a provider's own search found."""
 
     url: str
@@ -29,8 +29,8 @@ class Source(Struct, frozen=True):
 
 
 class Citation(Struct, frozen=True):
-    source: Source
-    start: int  # the characters of the text that rest on it
+    source: WebSource
+    start: int  # the range of characters that the source supports
     end: int
 
 
@@ -38,7 +38,7 @@ class Search(Part, kw_only=True):
     """A web search that the provider ran itself. Only replies hold one."""
 
     query: str = ""
-    sources: tuple[Source, ...] = ()
+    sources: tuple[WebSource, ...] = ()
 
 
 class Text(Part, kw_only=True):
@@ -105,7 +105,7 @@ class Result(Part, kw_only=True):
     is_error: bool = False
 
     def flagged(self, text: str) -> str:
-        """For formats that have no field to say that the tool failed."""
+        """Marks a failed tool's text as an error, for formats that have no field for that."""
         return f"Error: {text}" if self.is_error and "error" not in text[:40].lower() else text
 
 
@@ -114,7 +114,7 @@ class Message(Struct, gc=False):
     parts: list[Part]
 
     def is_plain(self) -> bool:
-        """Whether it is one text. Many turns of a long history are, and those need no further look."""
+        """Whether the message is one text. Most turns of a long history are, and they take a fast path."""
         return len(self.parts) == 1 and type(self.parts[0]) is Text
 
 
@@ -157,7 +157,8 @@ class Request(Struct, kw_only=True):
     system_cache: dict[str, Json] = {}  # `cache_control`, by the system text that has it
     messages: list[Message] = []
     tools: list[Tool] = []
-    offered: dict[str, bool] = {}  # what the history has added or withdrawn; a namespace goes by an empty name in it
+    # The tools that the history has added (True) or withdrawn (False). An empty name stands for a whole namespace.
+    offered: dict[str, bool] = {}
     hosted: list[Hosted] = []
     web_search: WebSearch | None = None  # the hosted tool that the answer depends on, until a format takes it
     tool_choice: Literal["auto", "none", "required"] | None = None
@@ -194,7 +195,7 @@ class Request(Struct, kw_only=True):
         return self.budget
 
     def take_sampling(self, *names: str) -> Json:
-        """The knobs that a target has. The others are noted as dropped."""
+        """Returns the sampling settings that a target has. The others are noted as dropped."""
         self.dropped += [name for name in self.sampling if name not in names]
         return {name: value for name, value in self.sampling.items() if name in names}
 
@@ -206,7 +207,7 @@ class Request(Struct, kw_only=True):
         return taken or None
 
     def take_search(self, *options: str) -> WebSearch | None:
-        """The web search, for a target that has these options. It is told of other limits on domains in words."""
+        """Returns the web search for a target with these options. Other domain limits become system text."""
         search, self.web_search = self.web_search, None
         for name in ("allowed_domains", "blocked_domains", "location", "max_uses"):
             if name not in options and (value := getattr(search, name, None)):
@@ -216,7 +217,7 @@ class Request(Struct, kw_only=True):
         return search
 
     def drop_unsigned_thoughts(self) -> None:
-        """For a target that takes back only the reasoning that it can verify."""
+        """Removes reasoning without a signature, for a target that refuses what it cannot verify."""
         for message in filterfalse(Message.is_plain, self.messages):
             kept = [part for part in message.parts if not isinstance(part, Thinking) or part.signature]
             if len(kept) < len(message.parts):

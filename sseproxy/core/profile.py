@@ -1,8 +1,7 @@
-"""What one model takes. providers/profiles.toml fills this in, and a provider's `profiles` overrides it.
+"""How models and providers differ within a format.
 
-Model-name patterns, as in `claude-*`.
-
-How one provider differs from others that speak the same format. Presets and [providers] fill these in.
+A `Profile` says what one model takes. It comes from providers/profiles.toml and a provider's `profiles`. `Quirks` say
+how one provider differs. They come from its preset and its [providers] table.
 """
 
 from collections.abc import Collection, Iterable
@@ -10,11 +9,6 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, ValidationError, convert
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
-
 
 Count = Annotated[int, Meta(gt=0)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -26,7 +20,7 @@ SAMPLING: tuple[str, ...] = get_args(Knob)
 
 
 class Profile(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """The defaults are for a model of no known family."""
+    """What one model takes. The defaults are for a model of no known family."""
 
     efforts: tuple[Effort, ...] | None = None  # unset: any; empty: the model does not reason
     thinking: Literal["budget", "adaptive", "level"] = "budget"  # how Anthropic's or Gemini's format asks for it
@@ -49,17 +43,9 @@ class Profile(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
         return self.efforts != ()
 
 
-def nearest_effort(wanted: str, allowed: Collection[str]) -> str | None:
-    """The lower of two that are as near. Some reasoning never becomes none."""
-    if wanted in allowed:
-        return wanted
-    choices = [effort for effort in EFFORTS[1:] if effort in allowed]
-    if wanted not in EFFORTS or not choices:
-        return None
-    return min(choices, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))
-
-
 class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """How one provider differs from others that speak the same format."""
+
     max_output_tokens: Count | dict[str, Count] | None = None  # one cap, or one per model pattern
     default_output_tokens: Count = 8192  # for formats that require a limit
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
@@ -71,9 +57,6 @@ class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     reasoning_content: Literal["given", "always", "never"] = "given"
     think_tags: bool = False  # a leading <think>…</think> in a translated reply is reasoning
     profiles: dict[str, dict[str, Any]] = {}  # keys of a `Profile`, by model pattern
-    adaptive_thinking_models: tuple[str, ...] | None = None  # these three each set one key of the profiles
-    no_sampling_models: tuple[str, ...] | None = None
-    no_reasoning_models: tuple[str, ...] | None = None
     project: str | None = None  # Google Cloud
     location: str = "global"
 
@@ -90,3 +73,18 @@ class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
         if isinstance(caps, dict):
             return next((cap for pattern, cap in caps.items() if matches(model, [pattern])), None)
         return caps
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a model's name matches any of the patterns, such as `claude-*`."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def nearest_effort(wanted: str, allowed: Collection[str]) -> str | None:
+    """Returns the nearest allowed effort, and the lower of two. It never turns reasoning off."""
+    if wanted in allowed:
+        return wanted
+    choices = [effort for effort in EFFORTS[1:] if effort in allowed]
+    if wanted not in EFFORTS or not choices:
+        return None
+    return min(choices, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))

@@ -44,5 +44,5 @@ def unseal(value: str | None, text: str = "") -> list[Thinking]:
                 thoughts = msgspec.convert(loads(body), list[_Thought])
                 return [Thinking(**msgspec.structs.asdict(thought)) for thought in thoughts]
         except (ValueError, RecursionError, ApiError):
-            pass  # a damaged envelope is as good as another provider's signature
+            pass  # a damaged envelope is treated like another provider's signature
     return [Thinking(text=text, signature=value or None)]

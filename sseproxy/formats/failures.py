@@ -1,8 +1,7 @@
-"""Reads a provider's error, whichever vendor's shape it has.
+"""Reads a provider's error, whichever vendor's shape it has, and decides whose fault it is.
 
-What a provider's error means, where its status misleads or is missing.
-
-Every server has its own sentences, so these tests look for the parts of a meaning, in any order.
+A status often misleads or is missing, and every server has its own sentences. So the patterns here look for the parts
+of a meaning, in any order.
 """
 
 import re
@@ -67,48 +66,12 @@ _POLICY = re.compile(
 )
 _ABOUT_ACCESS = re.compile(r"account|\baccess\b|api key|unavailable|timed? ?out")
 
-
-def is_overflow(code: str, message: str) -> bool:
-    """The prompt does not fit the context. A rate in tokens, a cap on output and one long field are something else."""
-    if "context length exceeded" in _plain(f"{code} {message}"):
-        return True
-    text = _plain(f"{code} {_QUOTED_NAME.sub('', message[:MAX_READ])}")
-    if not _EXCESS.search(text) or _NO_OVERFLOW.search(_plain(f"{code} {message}")):
-        return False
-    text = _OUTPUT_LIMIT.sub("", text.replace("invalid request error", ""))
-    if _WINDOW.search(text):
-        return True
-    if _OUTPUT_LIMIT.search(_plain(message)) and not _ABOUT_THE_PROMPT.search(text):
-        return False
-    return bool(_LONG_PROMPT.search(text) or ("token" in text and _ABOUT_THE_REQUEST.search(text)))
-
-
-def is_about_the_target(code: str, message: str) -> bool:
-    """A dead key, an empty account or a model that this provider lacks.
-
-    Such an error cools the target for everyone, so nothing counts that the caller could have put into the message.
-    """
-    if _ABOUT_THE_CALLERS_INPUT.search(_plain(message)):
-        message = ""
-    text = _plain(f"{code}. {_QUOTED.sub('', message[:MAX_READ])}")
-    return bool(_DEAD_KEY.search(text) or _NO_MONEY.search(text) or _NO_MODEL.search(text))
-
-
-def is_policy_refusal(code: str, message: str) -> bool:
-    text = _plain(f"{code} {message}")
-    return bool(_POLICY.search(text)) and not _ABOUT_ACCESS.search(text)
-
-
-def _plain(text: str) -> str:
-    return text[:MAX_READ].lower().replace("_", " ").replace("-", " ")
-
-
 MAX_MESSAGE = 4000
 MAX_NESTING = 4
 
 _MESSAGE_FIELDS = ("message", "Message", "error", "detail", "msg")
 _MARKUP = re.compile(r"<(script|style)\b.*?(</\1>|$)|<[^<>]*>", re.DOTALL | re.IGNORECASE)
-_PROVIDERS_OWN = (401, 402, 403, 404, 408, 429)  # any other 4xx is the caller's
+_PROVIDER_FAULTS = (401, 402, 403, 404, 408, 429)  # any other 4xx is the caller's
 _STATUS_BY_NAME = {
     name: status
     for status, names in {
@@ -139,32 +102,70 @@ def read_failure(wire: Wire, text: bytes, status: int | None = None) -> ApiError
     messages = list(dict.fromkeys(filter(None, map(_message, details))))
     message = ": ".join(messages) or _excerpt(text) or f"The provider answered {status or 200} with no message."
     codes = [code for detail in details for code in _codes(detail)]
-    kind, meant = _blame(status or _named_status(details), " ".join(codes), message)
+    kind, client_status = _blame(status or _named_status(details), " ".join(codes), message)
     param = outer.get("param")
+    names = [outer.get("code"), outer.get("type")]
     error = kind(
-        meant,
+        client_status,
         message,
-        code=next((v for name in ("code", "type") if isinstance(v := outer.get(name), str) and v != "error"), None),
+        code=next((name for name in names if isinstance(name, str) and name != "error"), None),
         param=param if isinstance(param, str) else None,
         retry_after=_retry_delay(outer),
     )
     error.body = as_text(data) if data else message
     if wire.is_error_body(data, error.status):
-        error.family, error.raw = wire.family, text if status and text.lstrip()[:1] == b"{" else dumps(data)
+        is_json_body = status and text.lstrip().startswith(b"{")
+        error.family = wire.family
+        error.raw = text if is_json_body else dumps(data)
     return error
 
 
 def _blame(status: int, code: str, message: str) -> tuple[type[ApiError], int]:
     """Whose fault it is, and the status for the client."""
-    if status not in _PROVIDERS_OWN and is_overflow(code, message):
+    if status not in _PROVIDER_FAULTS and is_overflow(code, message):
         return Overflow, 400
     if (status == 403 or status >= 500) and is_policy_refusal(code, message):
         return CallerError, status if status == 403 else 400
     if status == 424 and "mcp" not in message.lower():  # Bedrock's model failed; at OpenAI, the caller's MCP server did
         return ProviderError, 502
-    if status >= 500 or status in _PROVIDERS_OWN or is_about_the_target(code, message):
+    if status >= 500 or status in _PROVIDER_FAULTS or is_about_the_target(code, message):
         return ProviderError, status
     return CallerError, status
+
+
+def is_overflow(code: str, message: str) -> bool:
+    """The prompt does not fit the context. A rate in tokens, a cap on output and one long field are something else."""
+    if "context length exceeded" in _normalized(f"{code} {message}"):
+        return True
+    text = _normalized(f"{code} {_QUOTED_NAME.sub('', message[:MAX_READ])}")
+    if not _EXCESS.search(text) or _NO_OVERFLOW.search(_normalized(f"{code} {message}")):
+        return False
+    text = _OUTPUT_LIMIT.sub("", text.replace("invalid request error", ""))
+    if _WINDOW.search(text):
+        return True
+    if _OUTPUT_LIMIT.search(_normalized(message)) and not _ABOUT_THE_PROMPT.search(text):
+        return False
+    return bool(_LONG_PROMPT.search(text) or ("token" in text and _ABOUT_THE_REQUEST.search(text)))
+
+
+def is_about_the_target(code: str, message: str) -> bool:
+    """A dead key, an empty account or a model that this provider lacks.
+
+    Such an error cools the target for everyone, so nothing counts that the caller could have put into the message.
+    """
+    if _ABOUT_THE_CALLERS_INPUT.search(_normalized(message)):
+        message = ""
+    text = _normalized(f"{code}. {_QUOTED.sub('', message[:MAX_READ])}")
+    return bool(_DEAD_KEY.search(text) or _NO_MONEY.search(text) or _NO_MODEL.search(text))
+
+
+def is_policy_refusal(code: str, message: str) -> bool:
+    text = _normalized(f"{code} {message}")
+    return bool(_POLICY.search(text)) and not _ABOUT_ACCESS.search(text)
+
+
+def _normalized(text: str) -> str:
+    return text[:MAX_READ].lower().replace("_", " ").replace("-", " ")
 
 
 def _details(data: Json) -> Iterator[Json]:
@@ -179,15 +180,15 @@ def _details(data: Json) -> Iterator[Json]:
         metadata = detail.get("metadata")
         nested = metadata.get("raw") if isinstance(metadata, dict) else None
         nested = nested or detail.get("originalMessage") or detail.get("innererror")
-        if not nested and _message(wrapped := _within(_message(detail))):
+        if not nested and _message(wrapped := _embedded_error(_message(detail))):
             detail, nested = without(detail, *_MESSAGE_FIELDS), wrapped
         yield detail
         if not nested:
             return
-        data = nested if isinstance(nested, dict) else _within(str(nested)) or {"message": str(nested)}
+        data = nested if isinstance(nested, dict) else _embedded_error(str(nested)) or {"message": str(nested)}
 
 
-def _within(message: str) -> Json:
+def _embedded_error(message: str) -> Json:
     """The error that a proxy has put, as JSON text, in place of a message."""
     if not message.lstrip().startswith(("{", "[")):
         return {}

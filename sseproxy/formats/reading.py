@@ -70,7 +70,7 @@ def is_filled(value: Any) -> bool:
 
 
 def add_system(request: Request, parts: list[Part]) -> None:
-    """Providers take only text there, so instructions that hold more become a user's turn."""
+    """Adds system text. Providers take only text there, so instructions with media become a user's turn."""
     if not all(isinstance(part, Text) for part in parts):
         request.messages.append(Message("user", parts))
     elif request.messages:
@@ -83,14 +83,14 @@ def add_system(request: Request, parts: list[Part]) -> None:
 
 
 def cache_mark(request: Request, mark: Json | None) -> Json | None:
-    """It counts as dropped until a renderer carries it."""
+    """Returns the mark, and notes it as dropped. A renderer that carries it removes the note."""
     if mark:
         request.dropped.append("cache_control")
     return mark
 
 
 def text_only(request: Request, modalities: list[str] | None, field: str) -> None:
-    """Only text comes back through a translation, so a client must be content with that."""
+    """Refuses a request that wants no text, since only text comes back through a translation."""
     wanted = {name.lower() for name in modalities or ()}
     if wanted and "text" not in wanted:
         raise untranslatable(field, "without text")
@@ -98,7 +98,8 @@ def text_only(request: Request, modalities: list[str] | None, field: str) -> Non
 
 
 def untranslatable(field: str, what: str = "") -> ApiError:
-    return bad_request(field, f"{what and f'({what}) '}has no counterpart in the provider's format.")
+    detail = f"({what}) " if what else ""
+    return bad_request(field, f"{detail}has no counterpart in the provider's format.")
 
 
 def choose_tools(request: Request, mode: Any, field: str, modes: Mapping[str, str] | None = None) -> None:
@@ -120,7 +121,8 @@ def choose_tool(request: Request, name: str) -> None:
 def inline(mime: str, data: str, field: str, name: str | None = None) -> Part:
     if "-" in data or "_" in data:
         data = data.translate(_STANDARD_ALPHABET)
-    data += "" if "\n" in data else "=" * (-len(data) % 4)
+    if "\n" not in data:
+        data += "=" * (-len(data) % 4)
     if not (mime.startswith("text/") or mime == "application/json"):
         return Media(mime=mime, data=data, name=name, field=field)
     try:
@@ -129,16 +131,16 @@ def inline(mime: str, data: str, field: str, name: str | None = None) -> Part:
         raise bad_request(field, "is not base64 of UTF-8 text.") from None
 
 
-def linked(url: str | None, usual_mime: str, field: str, name: str | None = None) -> Part:
-    """Media from a data: or web URL. `usual_mime` stands when the URL does not tell."""
+def linked(url: str | None, default_mime: str, field: str, name: str | None = None) -> Part:
+    """Media from a data: or web URL. `default_mime` stands when the URL does not tell."""
     if url and url.startswith("data:"):
         head, _, data = url.partition(",")
         if not head.endswith(";base64"):
             raise bad_request(field, "must be a base64 data URL.")
-        return inline(head[5:].partition(";")[0] or usual_mime, data, field, name)
+        return inline(head[5:].partition(";")[0] or default_mime, data, field, name)
     if not url or not url.startswith(("http://", "https://")):
         raise untranslatable(field, "a file that is stored with another provider")
-    return Media(mime=mime_of(url.partition("?")[0], usual_mime), url=url, name=name, field=field)
+    return Media(mime=mime_of(url.partition("?")[0], default_mime), url=url, name=name, field=field)
 
 
 def image(url: str | None, detail: str | None, field: str) -> Part:
@@ -155,9 +157,9 @@ def attached(data: str | None, field: str, name: str | None) -> Part:
     return linked(data, "application/pdf", field, name)
 
 
-def mime_of(name: str, usual: str) -> str:
-    guess = mimetypes.types_map.get(name[name.rfind(".") :].lower(), usual)
-    return usual if usual.startswith("image/") and not guess.startswith("image/") else guess
+def mime_of(name: str, default: str) -> str:
+    guess = mimetypes.types_map.get(name[name.rfind(".") :].lower(), default)
+    return default if default.startswith("image/") and not guess.startswith("image/") else guess
 
 
 def arguments_of(call: Call) -> Json | msgspec.Raw:

@@ -24,8 +24,8 @@ _IN_STRICT = _IN_SUBSET - {"allOf"} | {*_BOUNDS, "additionalProperties", "descri
 
 
 def in_subset(schema: Json) -> Json:
-    """For Claude's constrained output. What it cannot enforce moves into the description, where it is still read."""
-    node = _closed(_each(schema, in_subset))
+    """Fits a schema to Claude's constrained output. What Claude cannot enforce moves into the description."""
+    node = _closed(_map_nested(schema, in_subset))
     if "oneOf" in node and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
     node.pop("$schema", None)
@@ -34,21 +34,46 @@ def in_subset(schema: Json) -> Json:
     return node
 
 
-def _fits_subset(name: str, value: Any) -> bool:
-    limited = {"format": (*_FORMATS, "uri"), "minItems": (0, 1), "additionalProperties": (False,)}
-    return name in _IN_SUBSET or name == "description" or value in limited.get(name, ())
-
-
 def as_strict(schema: Json) -> Json | None:
-    """For OpenAI's strict mode, if the schema can go there with its meaning. Optional properties cannot."""
+    """Fits a schema to OpenAI's strict mode. Returns None if that changes its meaning, as for optional fields."""
 
     def closed(node: Json) -> Json:
-        inner = _each(node, closed)
+        inner = _map_nested(node, closed)
         return inner if "additionalProperties" in node else _closed(inner)
 
     strict = closed(schema)
     is_object = strict.get("type") == "object" and "anyOf" not in strict
     return strict if is_object and all(map(_fits_strict, _walk(strict))) else None
+
+
+def without_top_union(schema: Json) -> Json:
+    """A tool's parameters as one object, with the properties of all branches."""
+    if schema.keys().isdisjoint(_UNIONS):
+        return schema
+    merged = without(schema, *_UNIONS)
+    variants = {name: {as_text(each): each} for name, each in _as_dict(schema.get("properties")).items()}
+    required = list(map(str, _as_list(schema.get("required"))))
+    for union in _UNIONS:
+        branches = _branches(schema, schema.get(union))
+        for branch in branches:
+            for name, each in _as_dict(branch.get("properties")).items():
+                variants.setdefault(name, {})[as_text(each)] = each
+        needs = [list(map(str, _as_list(branch.get("required")))) for branch in branches]
+        if union == "allOf":
+            required += [name for names in needs for name in names]
+        elif needs:
+            required += sorted(set(needs[0]).intersection(*needs))
+            sets = [
+                names or list(_as_dict(each.get("properties"))) for names, each in zip(needs, branches, strict=True)
+            ]
+            merged = _described(merged, f"Give one of these sets of properties: {as_text(sets)}")
+    merged["properties"] = {name: _any_of(list(each.values())) for name, each in variants.items()}
+    return merged | {"required": list(dict.fromkeys(required))} if required else merged
+
+
+def _fits_subset(name: str, value: Any) -> bool:
+    limited = {"format": (*_FORMATS, "uri"), "minItems": (0, 1), "additionalProperties": (False,)}
+    return name in _IN_SUBSET or name == "description" or value in limited.get(name, ())
 
 
 def _fits_strict(node: Any) -> bool:
@@ -57,44 +82,20 @@ def _fits_strict(node: Any) -> bool:
     if "$ref" in node:
         return len(node) == 1
     if _has_type(node, "object"):
-        required = _listed(node.get("required"))
-        return node.get("additionalProperties") is False and set(_table(node.get("properties"))) == set(
-            map(str, required)
-        )
+        required = set(map(str, _as_list(node.get("required"))))
+        properties = set(_as_dict(node.get("properties")))
+        return node.get("additionalProperties") is False and properties == required
     return isinstance(node.get("items"), dict) if _has_type(node, "array") else "type" in node or "anyOf" in node
-
-
-def without_top_union(schema: Json) -> Json:
-    """A tool's parameters as one object, with the properties of all branches."""
-    if schema.keys().isdisjoint(_UNIONS):
-        return schema
-    merged = without(schema, *_UNIONS)
-    variants = {name: {as_text(each): each} for name, each in _table(schema.get("properties")).items()}
-    required = list(map(str, _listed(schema.get("required"))))
-    for union in _UNIONS:
-        branches = _branches(schema, schema.get(union))
-        for branch in branches:
-            for name, each in _table(branch.get("properties")).items():
-                variants.setdefault(name, {})[as_text(each)] = each
-        needs = [list(map(str, _listed(branch.get("required")))) for branch in branches]
-        if union == "allOf":
-            required += [name for names in needs for name in names]
-        elif needs:
-            required += sorted(set(needs[0]).intersection(*needs))
-            sets = [names or list(_table(each.get("properties"))) for names, each in zip(needs, branches, strict=True)]
-            merged = _described(merged, f"Give one of these sets of properties: {as_text(sets)}")
-    merged["properties"] = {name: _any_of(list(each.values())) for name, each in variants.items()}
-    return merged | {"required": list(dict.fromkeys(required))} if required else merged
 
 
 def _branches(root: Json, union: Any) -> list[Json]:
     """A union's members, with references followed and inner unions opened. Each definition is taken once."""
-    definitions = {f"#/{place}/{name}": each for place in _BY_NAME for name, each in _table(root.get(place)).items()}
-    branches, waiting = [], list(_listed(union))
+    definitions = {f"#/{place}/{name}": each for place in _BY_NAME for name, each in _as_dict(root.get(place)).items()}
+    branches, waiting = [], list(_as_list(union))
     for member in waiting:
-        branch = _table(member)
-        branch = _table(definitions.pop(str(branch.get("$ref")), None)) | branch
-        waiting += [each for inner in _UNIONS for each in _listed(branch.get(inner))]
+        branch = _as_dict(member)
+        branch = _as_dict(definitions.pop(str(branch.get("$ref")), None)) | branch
+        waiting += [each for inner in _UNIONS for each in _as_list(branch.get(inner))]
         if branch.keys() & {"properties", "required"}:
             branches.append(branch)
     return branches
@@ -112,7 +113,7 @@ def _described(node: Json, words: str) -> Json:
     return node | {"description": f"{node['description']}\n\n{words}" if node.get("description") else words}
 
 
-def _each(schema: Json, change: Callable[[Json], Json]) -> Json:
+def _map_nested(schema: Json, change: Callable[[Json], Json]) -> Json:
     """A copy with each directly nested schema changed."""
 
     def changed(value: Any) -> Any:
@@ -133,20 +134,20 @@ def _walk(schema: Json) -> Iterator[Any]:
     nodes = [schema]
     for node in nodes:
         yield node
-        for name, value in _table(node).items():
+        for name, value in _as_dict(node).items():
             if name in _BY_NAME:
-                nodes += _table(value).values()
+                nodes += _as_dict(value).values()
             elif name in _NESTED:
                 nodes += value if isinstance(value, list) else [value]
 
 
 def _has_type(node: Json, name: str) -> bool:
-    return name in (node.get("type"), *_listed(node.get("type")))
+    return name in (node.get("type"), *_as_list(node.get("type")))
 
 
-def _table(value: Any) -> Json:
+def _as_dict(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []

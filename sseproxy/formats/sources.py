@@ -1,7 +1,4 @@
-"""The sources of a provider's own web search.
-
-Citations of web pages, whose fields are the same in both of OpenAI's formats.
-"""
+"""The sources and citations of a provider's own web search."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,13 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from sseproxy.core.jsontext import Json
-from sseproxy.core.model import Citation, Part, Search, Source, Text
+from sseproxy.core.model import Citation, Part, Search, Text, WebSource
 from sseproxy.formats.sequencer import Sequencer
 
 
-def source_of(url: Any, title: Any = None) -> Source | None:
-    """Not every source is a page: a vendor's weather service has no address."""
-    return Source(url, title if isinstance(title, str) else "") if url and isinstance(url, str) else None
+def source_of(url: Any, title: Any = None) -> WebSource | None:
+    """Returns None for a source without an address, such as a vendor's weather service."""
+    return WebSource(url, title if isinstance(title, str) else "") if url and isinstance(url, str) else None
 
 
 class Grounding:
@@ -23,7 +20,7 @@ class Grounding:
 
     def __init__(self, parts: Iterable[Part]) -> None:
         self.queries: list[str] = []
-        self.sources: dict[str, Source] = {}  # by address
+        self.sources: dict[str, WebSource] = {}  # by address
         self.citations: list[Citation] = []
         texts, before = [], 0
         for part in parts:
@@ -41,12 +38,13 @@ class Grounding:
 
 
 def citations_of(text: Text) -> list[Citation]:
-    """Within the text as it now is, which a stop sequence may have cut."""
+    """Returns the citations, clipped to the text, which a stop sequence may have cut."""
     length = len(text.text)
     return [replace(each, start=min(each.start, length), end=min(each.end, length)) for each in text.citations]
 
 
 def cite_annotation(out: Sequencer, fields: Json) -> None:
+    """Reads a citation. Its fields are the same in both of OpenAI's formats."""
     if source := source_of(fields.get("url"), fields.get("title")):
         out.cite(source, fields.get("start_index"), fields.get("end_index"))
     else:

@@ -26,7 +26,7 @@ class Splicer(ABC):
 
     @abstractmethod
     def splice(self, data: Json) -> list[Json]:
-        """The events that stand for one of a further answer, as a fresh writer of this format spelled it."""
+        """Rewrites one event of a further answer into the events that continue the client's stream."""
 
     def event_name(self, data: Json) -> str | None:
         return None
@@ -43,7 +43,10 @@ class Splicer(ABC):
     @staticmethod
     @abstractmethod
     def extended(fields: Mapping[str, Any], text: str, instruction: str | None, used: int) -> Json:
-        """The fields that change if the model has said `text` in `used` tokens, and the user then `instruction`."""
+        """Returns the fields that change in the request for the rest of an answer.
+
+        The model has written `text` in `used` tokens. `instruction`, if any, follows as the user's message.
+        """
 
 
 def lowered(limit: Any, used: int) -> Any:

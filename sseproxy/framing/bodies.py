@@ -1,9 +1,4 @@
-"""Bodies that are not server-sent events: one JSON value, or Gemini's streamed JSON array.
-
-A body that has no frames of its own: audio, or plain text.
-
-Chooses how a body is framed. Its first byte decides, since content types are often wrong.
-"""
+"""Frames the bodies that are not server-sent events, and chooses the deframer for a provider's body."""
 
 import re
 from collections.abc import Iterator
@@ -17,8 +12,33 @@ _BETWEEN_ELEMENTS = re.compile(rb"[\s,\[]*")
 _STRUCTURE = re.compile(rb'[{}"]')
 _INSIDE_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 
+_ERROR_OR_PAGE = re.compile(rb'\s*(\{\s*"(error|detail|message)"\s*:|<!doctype html|<html)', re.IGNORECASE)
+
+
+class AnyDeframer(Deframer):
+    """Reads server-sent events, a JSON body, a streamed JSON array or Amazon's binary messages.
+
+    The first byte decides which it is, since content types are often wrong.
+    """
+
+    takes_lines = True
+    _chosen: Deframer | None = None
+
+    def feed(self, piece: Piece) -> Iterator[Frame]:
+        if not self._chosen:
+            self._chosen = _kind_of(piece)(self.limit)
+            self.shape = self._chosen.shape
+        return self._chosen.feed(piece)
+
+    def flush(self) -> Iterator[Frame]:
+        if self._chosen:
+            yield from self._chosen.flush()
+            self.repair = self._chosen.repair
+
 
 class BodyDeframer(Deframer):
+    """Gives one JSON value as one frame, when the body ends."""
+
     shape = Shape.BODY
 
     def __init__(self, limit: int) -> None:
@@ -42,7 +62,7 @@ class BodyDeframer(Deframer):
 
 
 class ArrayDeframer(Deframer):
-    """An element's `raw` starts with the bracket or comma before it."""
+    """Cuts Gemini's streamed JSON array. An element's `raw` starts with the bracket or comma before it."""
 
     shape = Shape.ELEMENT
 
@@ -85,7 +105,7 @@ class ArrayDeframer(Deframer):
                 if buffer.startswith(b"]", self._scanned):
                     self._scanned += 1
                     return Shape.BRACKET
-                if not b"{".startswith(buffer[self._scanned : self._scanned + 1]):
+                if self._scanned < len(buffer) and not buffer.startswith(b"{", self._scanned):
                     raise bad_answer("sent a JSON array that holds something other than objects")
             found = _STRUCTURE.search(buffer, self._scanned)
             self._scanned = found.end() if found else len(buffer)
@@ -102,46 +122,29 @@ class ArrayDeframer(Deframer):
             self._scanned = found.end()
 
 
-_ERROR_OR_PAGE = re.compile(rb'\s*(\{\s*"(error|detail|message)"\s*:|<!doctype html|<html)', re.IGNORECASE)
-
-
 class RawDeframer(Deframer):
+    """Passes on a body that has no frames of its own: audio, or plain text."""
+
     shape = Shape.BYTES
     _begun = False
 
     def feed(self, piece: Piece) -> Iterator[Frame]:
-        data, is_first, self._begun = joined(piece), not self._begun, True
+        data = joined(piece)
+        is_first = not self._begun
+        self._begun = True
         if is_first and _ERROR_OR_PAGE.match(data):
             yield Frame(data, data, b"error")
         else:
             yield Frame(data, None, shape=Shape.BYTES)
 
     def flush(self) -> Iterator[Frame]:
-        """Silence has an empty transcript, so no bytes at all are an answer too."""
+        """An empty body is an answer too, since silent audio has an empty transcript."""
         if not self._begun:
             yield Frame(b"", None, shape=Shape.BYTES)
 
 
 def is_event_stream(first_read: bytes) -> bool:
     return not first_read.lstrip().startswith((b"[", b"{", b"<", *FIRST_BYTES))
-
-
-class AnyDeframer(Deframer):
-    """Server-sent events, a JSON body, a streamed JSON array or Amazon's binary messages."""
-
-    takes_lines = True
-    _chosen: Deframer | None = None
-
-    def feed(self, piece: Piece) -> Iterator[Frame]:
-        if not self._chosen:
-            self._chosen = _kind_of(piece)(self.limit)
-            self.shape = self._chosen.shape
-        return self._chosen.feed(piece)
-
-    def flush(self) -> Iterator[Frame]:
-        if self._chosen:
-            yield from self._chosen.flush()
-            self.repair = self._chosen.repair
 
 
 def _kind_of(first: Piece) -> type[Deframer]:

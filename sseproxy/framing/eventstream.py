@@ -80,12 +80,12 @@ def _frame(headers: dict[str, Any], payload: bytes) -> Frame | None:
         return _failure(headers, payload)
     name = str(headers.get(":event-type"))
     if name == "chunk":
-        return _models_own(payload)
+        return _unwrapped_event(payload)
     data = b"{%b:%b}" % (dumps(name), payload or b"{}")
     return Frame(data, data)
 
 
-def _models_own(payload: bytes) -> Frame | None:
+def _unwrapped_event(payload: bytes) -> Frame | None:
     try:
         data = b"".join(base64.b64decode(loads(payload)["bytes"], validate=True).splitlines())
         event = loads(data)
@@ -99,15 +99,13 @@ def _models_own(payload: bytes) -> Frame | None:
 
 def _failure(headers: dict[str, Any], payload: bytes) -> Frame:
     """An exception or error message, in the shape that other providers' errors have."""
-    name, fields = (
-        str(headers.get(":exception-type") or headers.get(":error-code") or "error"),
-        as_object(payload) or {},
-    )
-    said = [
+    name = str(headers.get(":exception-type") or headers.get(":error-code") or "error")
+    fields = as_object(payload) or {}
+    texts = [
         fields.get("message") or fields.get("Message") or headers.get(":error-message"),
         fields.get("originalMessage"),
     ]
-    message = " ".join(dict.fromkeys(each for each in said if each and isinstance(each, str)))
+    message = " ".join(dict.fromkeys(each for each in texts if each and isinstance(each, str)))
     status = fields.get("originalStatusCode") or _STATUS_OF_EXCEPTION.get(name.lower(), 502)
     data = dumps({"error": {"type": name, "status_code": status, "message": message or f"The provider sent {name}."}})
     return Frame(data, data, b"error")

@@ -1,4 +1,4 @@
-"""Server-sent events: frames out of lines, and frames written."""
+"""Reads and writes server-sent events."""
 
 from collections.abc import Iterator
 from typing import Any

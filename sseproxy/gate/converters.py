@@ -1,9 +1,4 @@
-"""The ways in which a provider's frames become the client's bytes. The gate says when; a converter knows how.
-
-How one provider's reply is to reach one client.
-
-Checks the tool calls of a reply that passes through. The client gets the provider's bytes whatever is found.
-"""
+"""Turns a provider's frames into the client's bytes. The gate decides when, and a converter knows how."""
 
 from __future__ import annotations
 
@@ -27,11 +22,13 @@ from sseproxy.framing.frame import Deframer, Frame, Shape
 
 
 class ReplyPlan(Struct, kw_only=True, frozen=True):
+    """Says how one provider's reply is to reach one client."""
+
     asked: ClientRequest
     client: Format
     upstream: Format
-    same_family: bool  # what only that family knows may pass
-    asked_stream: bool  # of the provider
+    same_family: bool  # so the family's own fields may pass through
+    asked_stream: bool  # the provider was asked for a stream
     max_event_bytes: int
     max_folded_bytes: int
     classifier: Callable[[ReplyPlan], Classifier]
@@ -41,46 +38,11 @@ class ReplyPlan(Struct, kw_only=True, frozen=True):
     issuer: str = ""  # who signs the reply's reasoning
 
 
-class CallAudit:
-    """Reads from the first call on, so that a reply without one costs nothing."""
-
-    def __init__(self, plan: ReplyPlan) -> None:
-        self._sequencer = Sequencer("", same_format=False, object_arguments=False)
-        self._decoder = plan.upstream.decoder(self._sequencer)
-        self._room = plan.max_folded_bytes
-        self._following = True
-
-    def read(self, frame: Frame, data: Json) -> None:
-        self._room -= len(frame.raw)
-        self._following = self._following and self._room >= 0
-        if self._following:
-            try:
-                (self._decoder.body if frame.shape is Shape.BODY else self._decoder.frame)(data)
-            except (ApiError, *MISSHAPEN):  # a reply that cannot be rebuilt may still be sound
-                self._following = False
-            self._sequencer.take()
-
-    def fault(self) -> str | None:
-        """Once the reply is complete: what is wrong with its calls."""
-        if self._following:
-            with suppress(ApiError, *MISSHAPEN):
-                self._decoder.end()
-        if self._sequencer.repairs:
-            return bad_answer("repeated a tool call's arguments, so that their pieces do not join").message
-        return self._sequencer.broken_call
-
-
-def unreadable(plan: ReplyPlan, frame: Frame | None) -> ApiError:
-    if frame and frame.raw.lstrip().startswith(b"<"):
-        return read_failure(plan.upstream.wire, frame.raw)
-    return bad_answer(f"sent {frame.shape.value if frame else 'an answer'} that is cut short or not in its format")
-
-
 class Converter(ABC):
     def __init__(self, plan: ReplyPlan, classifier: Classifier, writer: Writer) -> None:
         self.plan, self.classifier, self.writer = plan, classifier, writer
         self.dropped: list[str] = []
-        self.stopped = False  # an editor has all that the client is to get
+        self.stopped = False  # an editor has ended the answer early
 
     def convert(self, frame: Frame, data: Json | None) -> bytes:
         return b""
@@ -91,7 +53,7 @@ class Converter(ABC):
 
 
 class Forwarder(Converter):
-    """The provider's own bytes."""
+    """Gives the client the provider's own bytes."""
 
     _audit: CallAudit | None = None
 
@@ -107,7 +69,7 @@ class Forwarder(Converter):
 
 
 class StreamForwarder(Forwarder):
-    """A stream for a stream of the same family."""
+    """Forwards a stream to a streaming client of the same family."""
 
     def convert(self, frame: Frame, data: Json | None) -> bytes:
         if self.classifier.calling:
@@ -121,7 +83,7 @@ class StreamForwarder(Forwarder):
 
 
 class BodyForwarder(Forwarder):
-    """A JSON body for a JSON client of the same family."""
+    """Forwards a JSON body to a JSON client of the same family."""
 
     def end(self, frame: Frame | None, data: Json | None) -> bytes:
         if not (frame and data and frame.shape is Shape.BODY):
@@ -131,7 +93,7 @@ class BodyForwarder(Forwarder):
 
 
 class Rebuilder(Converter):
-    """Through neutral events: to translate, to fold a stream into a body, or to unfold a body."""
+    """Rebuilds a reply from neutral events: to translate it, fold a stream into a body, or unfold a body."""
 
     def __init__(self, plan: ReplyPlan, classifier: Classifier, writer: Writer) -> None:
         super().__init__(plan, classifier, writer)
@@ -169,7 +131,8 @@ class Rebuilder(Converter):
             raise unreadable(self.plan, frame) from None
         self.classifier.breakdown = self.classifier.breakdown or self._sequencer.broken_call
         self.classifier.repairs += self._sequencer.repairs
-        events, finish = self._edited(flush=True), replace(finish, tokens=self.classifier.tokens)
+        events = self._edited(flush=True)
+        finish = replace(finish, tokens=self.classifier.tokens)
         for editor in self._editors:
             finish = editor.finish(finish)
         last += self._written(events)
@@ -203,3 +166,42 @@ class Rebuilder(Converter):
             elif isinstance(event, BlockEnd):
                 self._parts.append(event.part)
         return b""
+
+
+class CallAudit:
+    """Checks the tool calls of a reply that passes through, for the record only.
+
+    It reads from the first call on, so that a reply without one costs nothing.
+    """
+
+    def __init__(self, plan: ReplyPlan) -> None:
+        self._sequencer = Sequencer("", same_format=False, object_arguments=False)
+        self._decoder = plan.upstream.decoder(self._sequencer)
+        self._bytes_left = plan.max_folded_bytes
+        self._readable = True
+
+    def read(self, frame: Frame, data: Json) -> None:
+        self._bytes_left -= len(frame.raw)
+        self._readable = self._readable and self._bytes_left >= 0
+        if self._readable:
+            decode = self._decoder.body if frame.shape is Shape.BODY else self._decoder.frame
+            try:
+                decode(data)
+            except (ApiError, *MISSHAPEN):  # a reply that cannot be rebuilt may still be sound
+                self._readable = False
+            self._sequencer.take()
+
+    def fault(self) -> str | None:
+        """Returns what is wrong with the calls of the complete reply, if anything."""
+        if self._readable:
+            with suppress(ApiError, *MISSHAPEN):
+                self._decoder.end()
+        if self._sequencer.repairs:
+            return bad_answer("repeated a tool call's arguments, so that their pieces do not join").message
+        return self._sequencer.broken_call
+
+
+def unreadable(plan: ReplyPlan, frame: Frame | None) -> ApiError:
+    if frame and frame.raw.lstrip().startswith(b"<"):
+        return read_failure(plan.upstream.wire, frame.raw)
+    return bad_answer(f"sent {frame.shape.value if frame else 'an answer'} that is cut short or not in its format")

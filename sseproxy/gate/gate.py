@@ -22,7 +22,7 @@ class Gate:
         self.plan, self.stream = plan, stream
         self.state = WAITING
         self.error: ApiError | None = None
-        self.outputs = 0  # counts the frames that said something
+        self.outputs = 0  # counts the frames that held output
         self.output_bytes = 0
         self.classifier = plan.classifier(plan)
         self.repairs = self.classifier.repairs
@@ -91,7 +91,7 @@ class Gate:
         if frame.data == SENTINEL:
             return Signal.END if self.classifier.ends_on_done else Signal.STRAY
         if frame.shape is Shape.BYTES:
-            return Signal.MORE  # they have no ending of their own, so only a clean close ends them well
+            return Signal.MORE  # raw bytes have no terminator, so only a clean close completes them
         if frame.shape is Shape.BRACKET:
             return Signal.CLOSE
         if frame.name == b"error":
@@ -134,18 +134,21 @@ class Gate:
         if shape is Shape.ELEMENT and not plan.upstream.wire.streams_arrays:
             raise bad_answer("answered with a JSON array, which its format does not have")
         self._converter = plan.converter(plan, shape)(plan, self.classifier, self.stream.writer)
-        if shape is not Shape.BYTES and (shape is Shape.BODY) == plan.asked_stream:
+        got_stream = shape is not Shape.BODY
+        if shape is not Shape.BYTES and got_stream != plan.asked_stream:
             self._repair("json_instead_of_stream" if plan.asked_stream else "stream_instead_of_json")
         return self._converter
 
     def _open(self, frame: Frame, data: Json | None) -> None:
-        self.stream.opening((self._converter or self._choose_converter()).convert(frame, data))
+        converter = self._converter or self._choose_converter()
+        self.stream.opening(converter.convert(frame, data))
         if self.state is WAITING and self.stream.held_bytes > self.plan.max_event_bytes:
             raise bad_answer(f"sent more than max_event_bytes ({self.plan.max_event_bytes}) before any output")
 
     def _end(self, signal: Signal, frame: Frame | None, data: Json | None) -> None:
         converter = self._converter or self._choose_converter()
-        self.output_bytes += len(frame.raw) if frame and frame.shape is Shape.BODY else 0
+        if frame and frame.shape is Shape.BODY:
+            self.output_bytes += len(frame.raw)
         if frame and signal is Signal.STRAY:
             self._note_stray(frame)
             frame = data = None

@@ -1,6 +1,6 @@
 """The client's side of an answer. It outlives attempts, and it alone writes an ending.
 
-Client streams that keep enough for a further attempt to take over after a cut.
+`HeldStream` and `LiveStream` keep enough of the answer for a further attempt to take over after a cut.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from sseproxy.framing.frame import Frame
 
 
 class ClientStream:
-    """Takes the bytes that the client is to get, and gives them out when it may have them. A JSON body is one too."""
+    """Buffers the client's bytes, and releases them when the client may have them. It serves JSON bodies too."""
 
     may_resume = False  # a further attempt could take over after output
 
@@ -25,7 +25,7 @@ class ClientStream:
         self.client, self.asked = client, asked
         self.writer = self._new_writer()
         self.begun = False  # the client has bytes of an answer, if only its opening
-        self.has_output = False  # it has more than that, so no other answer can take this one's place
+        self.has_output = False  # the client has output, so no other answer can take this one's place
         self.ending: bytes | None = None  # the last write of a whole answer
         self._held = bytearray()
         self._due: list[bytes] = []
@@ -41,7 +41,7 @@ class ClientStream:
             self.writer = self._new_writer()
 
     def opening(self, data: bytes) -> None:
-        """Bytes that say nothing. They wait for output, so that another target can still take over."""
+        """Takes bytes that hold no output. They wait for some, so that another target can take over."""
         if self.begun:
             self._release(data)
         else:
@@ -70,7 +70,7 @@ class ClientStream:
         return self.take() + self._seen_writer().keepalive()
 
     def take(self) -> bytes:
-        """What is due, as one write."""
+        """Returns the released bytes, as one write."""
         due, self._due = b"".join(self._due), []
         return due
 
@@ -94,7 +94,8 @@ class HeldStream(ClientStream):
 
     def __init__(self, client: Format, asked: ClientRequest, limit: int) -> None:
         super().__init__(client, asked)
-        self.may_resume, self._limit = True, limit
+        self.may_resume = True
+        self._limit = limit
 
     def output(self, data: bytes) -> None:
         self.may_resume = self.may_resume and len(self._held) + len(data) <= self._limit
@@ -119,7 +120,8 @@ class LiveStream(ClientStream):
 
     def __init__(self, client: Format, asked: ClientRequest, limit: int) -> None:
         super().__init__(client, asked)
-        self.may_resume, self._limit = True, limit
+        self.may_resume = True
+        self._limit = limit
         self._sent = bytearray()
         self._splicer: Splicer | None = None
         self._splices = 0
@@ -127,7 +129,7 @@ class LiveStream(ClientStream):
         self._spliced_writer = self.writer  # gives spliced events the client's framing
 
     def said(self) -> Splicer:
-        """What the client has been sent. Reading it only now keeps an answer that is not cut cheap."""
+        """Returns a splicer that has read all that was sent. Only an answer that was cut pays for this."""
         assert self.client.splicer
         splicer = self.client.splicer()
         for _, data in self._sent_events():
@@ -144,7 +146,7 @@ class LiveStream(ClientStream):
             self.writer = self.client.writer(self.client.wire, asked)
 
     def opening(self, data: bytes) -> None:
-        """It waits for output even in mid-answer, so that a cut leaves the client no empty block."""
+        """Holds these bytes even in mid-answer, so that a cut leaves the client no empty block."""
         self._held += self._spliced(data)
         if len(self._held) > self._limit or (self.begun and not self.may_resume):
             self._release(b"")
@@ -186,7 +188,7 @@ class LiveStream(ClientStream):
         return self._spliced_writer if self._splicer else super()._seen_writer()
 
     def _replayed_writer(self) -> Writer:
-        """A writer in the state that the client has seen, which the attempt's own may be ahead of."""
+        """Returns a writer in the state that the client has seen. The attempt's may be ahead."""
         writer = self._new_writer()
         for frame, data in self._sent_events():
             writer.forward(frame, data)

@@ -17,7 +17,7 @@ _CLAUDE = re.compile(r"claude-(?:([a-z]+)-)?(\d\d?)(?:-(\d\d?))?(?!\d)(?:-([a-z]
 
 def profile_for(provider: Provider, model: str) -> Profile:
     profile = _built_in(provider.preset, model)
-    changes = _from_model_lists(provider, model, profile)
+    changes: Json = {}
     if cap := provider.output_cap(model):
         changes["max_output_tokens"] = cap
     for pattern, table in provider.profiles.items():
@@ -49,20 +49,8 @@ def _built_in(preset: str | None, model: str) -> Profile:
 
 
 def _rule_name(name: str) -> str:
-    """Claude's names have changed their order, and a date looks like a version, so rules get one form of them."""
+    """Spells a Claude model as `claude-FAMILY-MAJOR.MINOR`, so that a rule needs only one pattern for it."""
     if not (found := _CLAUDE.search(name)):
         return name
     family, major, minor, late_family = found.groups()
     return f"claude-{family or late_family}-{major}.{minor or 0}"
-
-
-def _from_model_lists(provider: Provider, model: str, profile: Profile) -> Json:
-    """A list that is set names all such models of its provider, so it also speaks of those that it leaves out."""
-    changes: Json = {}
-    if provider.adaptive_thinking_models is not None:
-        changes["thinking"] = "adaptive" if matches(model, provider.adaptive_thinking_models) else "budget"
-    if provider.no_sampling_models is not None:
-        changes["sampling"] = ("seed",) if matches(model, provider.no_sampling_models) else None
-    if provider.no_reasoning_models is not None:
-        changes["efforts"] = () if matches(model, provider.no_reasoning_models) else profile.efforts or None
-    return changes

@@ -45,7 +45,7 @@ def merged(body: Json, extra: Json) -> Json:
 
 
 def _forwarded(asked: ClientRequest, wire: Wire, to: Destination) -> Translation:
-    """Values that are not edited keep their bytes."""
+    """Returns the client's own body. Values that are not edited keep their bytes."""
     body: Json = dict(asked.fields)
     all_are_foreign = wire.signs_per_key and not to.first_choice
     if not (all_are_foreign or asked.has_envelopes):

@@ -1,11 +1,4 @@
-"""For a reply to a request that was given an instruction which the client does not know of.
-
-Some servers number their calls from the start in each reply. Clients find a call by its id in the whole history.
-
-Stop sequences for a provider that has none, or too few.
-
-Reasoning that a server leaves in the text, as a leading <think>…</think>.
-"""
+"""Editors that give a translated reply what the client asked for and the provider could not do itself."""
 
 from enum import Enum, auto
 from string import digits
@@ -16,9 +9,17 @@ from sseproxy.core.errors import bad_answer, bad_request
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event, Finish
 from sseproxy.core.model import Call, Text, Thinking
 
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
 
 class Unsigned(Editor):
-    """A signature covers the instruction, so the provider would refuse it in the client's next request."""
+    """Removes signatures from the reply to a request that was given an added instruction.
+
+    A signature covers that instruction, so the provider would refuse it in the client's next request.
+    """
 
     def edit(self, event: Event) -> list[Event]:
         if isinstance(event, BlockStart | BlockEnd) and isinstance(event.part, Thinking):
@@ -47,6 +48,8 @@ class ForcedCall(Editor):
 
 
 class FreshCallIds(Editor):
+    """Keeps call ids unique in the whole history. Some servers number calls from the start in each reply."""
+
     def __init__(self, past: set[str]) -> None:
         self._taken = set(past)
         self._current = ""
@@ -60,24 +63,20 @@ class FreshCallIds(Editor):
         return [type(event)(replace(call, id=self._current))]
 
     def _fresh(self, call_id: str) -> str:
-        """Only its number changes, since Kimi needs the form `functions.NAME:N` back."""
+        """Changes only the id's number, since Kimi needs the form `functions.NAME:N` back."""
         stem, number = call_id.rstrip(digits), len(self._taken)
         while call_id in self._taken:
             call_id, number = f"{stem}{number}", number + 1
         return call_id
 
 
-MAX_SEQUENCES = 64
-MAX_LENGTH = 256
-
-
 def check_stops(sequences: list[str], field: str) -> None:
-    if len(sequences) > MAX_SEQUENCES or max(map(len, sequences)) > MAX_LENGTH:
-        raise bad_request(field, f"may have {MAX_SEQUENCES} sequences of {MAX_LENGTH} characters for this provider.")
+    if len(sequences) > MAX_STOPS or max(map(len, sequences)) > MAX_STOP_LENGTH:
+        raise bad_request(field, f"may have {MAX_STOPS} sequences of {MAX_STOP_LENGTH} characters for this provider.")
 
 
 class Stops(Editor):
-    """Ends the answer before the first sequence in its text. Reasoning and calls are not searched."""
+    """Ends the answer at the first stop sequence, for a provider that cannot. Only text is searched."""
 
     def __init__(self, sequences: list[str]) -> None:
         self._sequences = sequences
@@ -96,18 +95,17 @@ class Stops(Editor):
             return self._searched(self._block, self._held + event.text)
         held, self._held = self._held, ""
         if isinstance(event, BlockStart):
-            self._block, self._sent = event.part if isinstance(event.part, Text) else None, []
+            self._block = event.part if isinstance(event.part, Text) else None
+            self._sent = []
             self._called |= isinstance(event.part, Call)
         return [Delta(held), event] if held else [event]
 
     def finish(self, finish: Finish) -> Finish:
         if not self.stopped:
             return finish
-        return (
-            replace(finish, reason="tools")
-            if self._called
-            else replace(finish, reason="stop", stop_sequence=self._found)
-        )
+        if self._called:
+            return replace(finish, reason="tools")
+        return replace(finish, reason="stop", stop_sequence=self._found)
 
     def _searched(self, block: Text, text: str) -> list[Event]:
         found = [(start + len(each), start, each) for each in self._sequences if (start := text.find(each)) >= 0]
@@ -127,9 +125,6 @@ class Stops(Editor):
         return [Delta(text)] if text else []
 
 
-OPEN, CLOSE = "<think>", "</think>"
-
-
 class _Place(Enum):
     BEFORE_TEXT = auto()
     START = auto()  # of the first text, which may still prove to open with the tag
@@ -140,6 +135,8 @@ class _Place(Enum):
 
 
 class ThinkTags(Editor):
+    """Turns a leading <think>…</think> in the text into reasoning."""
+
     def __init__(self, issuer: str) -> None:
         self._issuer = issuer
         self._place = _Place.BEFORE_TEXT
@@ -171,20 +168,20 @@ class ThinkTags(Editor):
 
     def _start(self, text: str) -> list[Event]:
         words = text.lstrip()
-        if words.startswith(OPEN):
+        if words.startswith(THINK_OPEN):
             self._place, self._pieces = _Place.THOUGHT, []
-            return [BlockStart(Thinking(issuer=self._issuer)), *self._thought(words.removeprefix(OPEN))]
-        if not OPEN.startswith(words):
+            return [BlockStart(Thinking(issuer=self._issuer)), *self._thought(words.removeprefix(THINK_OPEN))]
+        if not THINK_OPEN.startswith(words):
             return self._answer(text)
         self._pieces.append(text.removesuffix(words))
         self._held = words
         return []
 
     def _thought(self, text: str) -> list[Event]:
-        thought, closed, rest = text.partition(CLOSE)
+        thought, closed, rest = text.partition(THINK_CLOSE)
         if closed:
             return [*self._write(thought), self._end_thought(), *self._read(rest)]
-        if (start := text.rfind("<")) >= 0 and CLOSE.startswith(text[start:]):
+        if (start := text.rfind("<")) >= 0 and THINK_CLOSE.startswith(text[start:]):
             text, self._held = text[:start], text[start:]
         return self._write(text)
 

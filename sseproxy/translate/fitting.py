@@ -1,7 +1,4 @@
-"""Fits a tidy request to what its model takes, whichever format it will be spelled in.
-
-Tool names and call ids that a provider accepts. Each alias is a pure function of its original.
-"""
+"""Fits a request to what its model and provider take, whichever format it will be written in."""
 
 import re
 from collections.abc import Callable
@@ -20,9 +17,11 @@ from sseproxy.translate.editors import ForcedCall, Unsigned
 LEAST_BUDGET = 128  # for a model that cannot be told not to think
 GO_ON = "Go on from exactly where your last message stops. Do not repeat any of it."
 
+_NAMED_ID = r"functions\.[\w.-]+:\d+"
+
 
 def fit(request: Request, profile: Profile) -> list[Callable[[], Editor]]:
-    """Returns the editors that the reply then needs."""
+    """Changes the request to suit the profile. Returns the editors that the reply then needs."""
     request.max_tokens = request.max_tokens or None  # some clients write 0 for "not set"
     if request.max_tokens and profile.max_output_tokens:
         request.max_tokens = min(request.max_tokens, profile.max_output_tokens)
@@ -31,69 +30,12 @@ def fit(request: Request, profile: Profile) -> list[Callable[[], Editor]]:
     request.provider_stops = profile.stop_sequences
     _fit_reasoning(request, profile)
     _fit_schemas(request, profile)
-    return _ask_in_words(request, profile)
-
-
-def _fit_reasoning(request: Request, profile: Profile) -> None:
-    wanted = request.as_effort()
-    if wanted is None and request.budget is None:
-        return
-    must_not_think = request.tool_choice == "required" and profile.forced_tools == "without_thinking"
-    effort = wanted and nearest_effort(wanted, EFFORTS if profile.efforts is None else profile.efforts)
-    if must_not_think or not profile.reasons or (wanted and not effort):
-        request.effort = request.budget = None
-        request.dropped.append("reasoning effort")
-    elif effort != wanted:
-        request.effort = effort
-        request.budget = LEAST_BUDGET if wanted == "none" else request.budget
-        request.dropped.append(f"reasoning effort, sent as {effort}")
-
-
-def _fit_schemas(request: Request, profile: Profile) -> None:
-    for tool in request.tools:
-        if tool.schema and not profile.tool_unions:
-            tool.schema = without_top_union(tool.schema)
-        if tool.schema and tool.strict and profile.output_schema == "subset":
-            tool.schema = in_subset(tool.schema)
-    if not ((output := request.json_output) and output.schema):
-        return
-    if profile.output_schema == "subset":
-        output.schema = in_subset(output.schema)
-    elif profile.output_schema == "no":
-        request.system.append(f"Answer with JSON that follows this schema, and nothing else:\n{as_text(output.schema)}")
-        request.json_output = JsonOutput()
-        request.dropped.append("output schema, sent as system text")
-
-
-def _ask_in_words(request: Request, profile: Profile) -> list[Callable[[], Editor]]:
-    """What the model has no setting for is asked at the end, which leaves the history and its cache as they are."""
-    asides: list[str] = []
-    editors: list[Callable[[], Editor]] = [Unsigned]
-    last = request.messages[-1]
-    if last.role == "assistant" and not profile.assistant_last and profile.prefill == "no":
-        asides.append(GO_ON)
-        request.dropped.append("prefill, sent as an instruction")
-    if profile.forced_tools == "no" and request.tool_choice == "required":
-        forced, request.tool_choice = request.forced_tool, "auto"
-        asides.append(f"Answer by calling {f'the tool {forced}' if forced else 'one of the tools'}.")
-        editors.append(partial(ForcedCall, forced))
-        request.dropped.append("forced tool, sent as an instruction")
-    if profile.forced_tools == "no" and request.web_search and request.web_search.forced:
-        request.web_search.forced = False
-        asides.append("Search the web before you answer.")
-        request.dropped.append("forced tool, sent as an instruction")
-    if not asides:
-        return []
-    if last.role != "user":
-        request.messages.append(Message("user", []))
-    request.messages[-1].parts += [Text(text=aside) for aside in asides]
-    return editors
-
-
-_NAMED_ID = r"functions\.[\w.-]+:\d+"
+    return _add_instructions(request, profile)
 
 
 class Aliases:
+    """Gives tools and calls the names and ids that a provider accepts. Each depends only on its original."""
+
     def __init__(self, wire: Wire, to: Destination) -> None:
         self._wire, self._short_ids = wire, to.quirks.short_call_ids
         self._legal_id = SHORT_ID if self._short_ids else wire.call_id
@@ -135,13 +77,70 @@ class Aliases:
         if self._wire.tool_name.fullmatch(name):
             return name
         readable = re.sub(r"[^\w-]", "_", name[:25] + name[25:][-25:], flags=re.ASCII)
-        return f"{'' if readable[:1].isalpha() else '_'}{readable}_{digest(name, 12)}"
+        prefix = "" if readable[:1].isalpha() else "_"
+        return f"{prefix}{readable}_{digest(name, 12)}"
 
     def _id(self, call_id: str, occurrence: int) -> str:
         if occurrence == 1 and self._legal_id.fullmatch(call_id):
             return call_id
         original = f"{occurrence}:{call_id}"
         return digest(original, 9) if self._short_ids else f"call_{digest(original, 24)}"
+
+
+def _fit_reasoning(request: Request, profile: Profile) -> None:
+    wanted = request.as_effort()
+    if wanted is None and request.budget is None:
+        return
+    must_not_think = request.tool_choice == "required" and profile.forced_tools == "without_thinking"
+    effort = wanted and nearest_effort(wanted, EFFORTS if profile.efforts is None else profile.efforts)
+    if must_not_think or not profile.reasons or (wanted and not effort):
+        request.effort = request.budget = None
+        request.dropped.append("reasoning effort")
+    elif effort != wanted:
+        request.effort = effort
+        request.budget = LEAST_BUDGET if wanted == "none" else request.budget
+        request.dropped.append(f"reasoning effort, sent as {effort}")
+
+
+def _fit_schemas(request: Request, profile: Profile) -> None:
+    for tool in request.tools:
+        if tool.schema and not profile.tool_unions:
+            tool.schema = without_top_union(tool.schema)
+        if tool.schema and tool.strict and profile.output_schema == "subset":
+            tool.schema = in_subset(tool.schema)
+    if not ((output := request.json_output) and output.schema):
+        return
+    if profile.output_schema == "subset":
+        output.schema = in_subset(output.schema)
+    elif profile.output_schema == "no":
+        request.system.append(f"Answer with JSON that follows this schema, and nothing else:\n{as_text(output.schema)}")
+        request.json_output = JsonOutput()
+        request.dropped.append("output schema, sent as system text")
+
+
+def _add_instructions(request: Request, profile: Profile) -> list[Callable[[], Editor]]:
+    """Adds an instruction for what the model has no setting for. It goes last, to keep the prompt cache."""
+    instructions: list[str] = []
+    editors: list[Callable[[], Editor]] = [Unsigned]
+    last = request.messages[-1]
+    if last.role == "assistant" and not profile.assistant_last and profile.prefill == "no":
+        instructions.append(GO_ON)
+        request.dropped.append("prefill, sent as an instruction")
+    if profile.forced_tools == "no" and request.tool_choice == "required":
+        forced, request.tool_choice = request.forced_tool, "auto"
+        instructions.append(f"Answer by calling {f'the tool {forced}' if forced else 'one of the tools'}.")
+        editors.append(partial(ForcedCall, forced))
+        request.dropped.append("forced tool, sent as an instruction")
+    if profile.forced_tools == "no" and request.web_search and request.web_search.forced:
+        request.web_search.forced = False
+        instructions.append("Search the web before you answer.")
+        request.dropped.append("forced tool, sent as an instruction")
+    if not instructions:
+        return []
+    if last.role != "user":
+        request.messages.append(Message("user", []))
+    request.messages[-1].parts += [Text(text=text) for text in instructions]
+    return editors
 
 
 class _NameRestorer(Editor):

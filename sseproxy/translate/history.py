@@ -1,9 +1,4 @@
-"""Gives a conversation the shape that every provider demands.
-
-Finds media that a client packed into a tool result's text, where a model would read base64 as words.
-
-Tools that a provider runs itself. A model that silently lost its only tool would invent the results.
-"""
+"""Gives a conversation and its tools the shape that every provider demands."""
 
 import re
 from collections import defaultdict, deque
@@ -18,21 +13,59 @@ from sseproxy.formats.reading import attached, inline, linked
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+|application/pdf);base64,[\w+/=-]+", re.ASCII)
 _WHERE = "a tool result"
 
+NO_RESULT = "No result was given for this call."
+
+
+def tidy(request: Request, issuer: str) -> None:
+    request.system = [text for text in request.system if text.strip()]
+    turns = _alternating_turns(request, issuer)
+    if all(isinstance(part, Thinking) for turn in turns for part in turn.parts):
+        if not request.system:
+            raise CallerError(400, "The request has no message with any content.")
+        turns = [Message("user", [Text(text=text) for text in request.system])]
+        request.system = []
+    if turns[-1].role == "assistant" and any(isinstance(part, Call) for part in turns[-1].parts):
+        turns.append(Message("user", []))
+    calls: list[Call] = []
+    for turn in turns:
+        if not calls and turn.is_plain():
+            continue
+        if turn.role == "user":
+            turn.parts = _with_results(calls, turn.parts)
+        calls = [part for part in turn.parts if isinstance(part, Call)]
+    request.messages = turns
+    if request.offered:
+        request.tools = [tool for tool in request.tools if _is_offered(request, tool)]
+        request.hosted = [tool for tool in request.hosted if request.offered.get(tool.name, True)]
+    request.stop = [sequence for sequence in request.stop if sequence]
+    _settle_hosted(request)
+    _settle_tools(request)
+
+
+def refuse_unserved_search(request: Request) -> None:
+    """Raises if the request still has its web search after rendering, so that no format took it."""
+    if request.web_search:
+        tool = request.hosted[0]
+        raise bad_request(tool.field, f"({tool.kind}) needs a web search, which the provider's format does not have.")
+
 
 def unpacked(part: Part) -> list[Part]:
-    """The parts in a text that is one data URL, or a JSON list of some format's parts. Any other stays whole."""
+    """Finds media that a client packed into a tool result's text, where a model would read base64 as words.
+
+    The text must be one data URL, or a JSON list of some format's parts. Any other text stays whole.
+    """
     if _DATA_URL.fullmatch(part.text):
         return [linked(part.text, "", _WHERE)]
     if part.text.startswith("[") and ("base64" in part.text or '"mimeType"' in part.text):
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError, ApiError):
             check_size(part.text.encode(errors="replace"))
-            parts = list(map(_part, loads(part.text)))
+            parts = list(map(_unpacked_part, loads(part.text)))
             if any(isinstance(each, Media) for each in parts):
                 return parts
     return [part]
 
 
-def _part(item: Any) -> Part:
+def _unpacked_part(item: Any) -> Part:
     kind = item["type"]
     if kind in ("input_image", "image_url"):
         url = item["image_url"]
@@ -45,8 +78,11 @@ def _part(item: Any) -> Part:
     return Text(text=item["text"] if isinstance(item.get("text"), str) else as_text(item))
 
 
-def settle_hosted(request: Request) -> None:
-    """Keep the web search if the answer depends on it. Beside functions, hosted tools are dropped."""
+def _settle_hosted(request: Request) -> None:
+    """Keeps the web search if the answer depends on it, and drops hosted tools that stand beside functions.
+
+    Any other hosted tool that the answer depends on is refused, since a model without it would invent the results.
+    """
     forced = [tool for tool in request.hosted if tool.forced]
     alone = not request.tools and request.tool_choice != "none" and not request.allowed_tools
     needed = forced or (request.hosted if alone else [])
@@ -61,43 +97,8 @@ def settle_hosted(request: Request) -> None:
         request.tool_choice, request.allowed_tools = None, []
 
 
-def refuse_unserved_search(request: Request) -> None:
-    """After rendering, since a format that has a web search takes it."""
-    if request.web_search:
-        tool = request.hosted[0]
-        raise bad_request(tool.field, f"({tool.kind}) needs a web search, which the provider's format does not have.")
-
-
-NO_RESULT = "No result was given for this call."
-
-
-def tidy(request: Request, issuer: str) -> None:
-    request.system = [text for text in request.system if text.strip()]
-    turns = _merged(request, issuer)
-    if not any(not isinstance(part, Thinking) for turn in turns for part in turn.parts):
-        if not request.system:
-            raise CallerError(400, "The request has no message with any content.")
-        turns, request.system = [Message("user", [Text(text=text) for text in request.system])], []
-    if turns[-1].role == "assistant" and any(isinstance(part, Call) for part in turns[-1].parts):
-        turns.append(Message("user", []))
-    calls: list[Call] = []
-    for turn in turns:
-        if not calls and turn.is_plain():
-            continue
-        if turn.role == "user":
-            turn.parts = _answered(calls, turn.parts)
-        calls = [part for part in turn.parts if isinstance(part, Call)]
-    request.messages = turns
-    if request.offered:
-        request.tools = [tool for tool in request.tools if _is_offered(request, tool)]
-        request.hosted = [tool for tool in request.hosted if request.offered.get(tool.name, True)]
-    request.stop = [sequence for sequence in request.stop if sequence]
-    settle_hosted(request)
-    _settle_tools(request)
-
-
-def _merged(request: Request, issuer: str) -> list[Message]:
-    """Turns that alternate, with no empty text and no reasoning that another provider signed."""
+def _alternating_turns(request: Request, issuer: str) -> list[Message]:
+    """Returns turns that alternate, with no empty text and no reasoning that another provider signed."""
     turns: list[Message] = []
     gap: list[str] = []  # a client that keeps each streamed piece as a part has white space in parts of its own
     for message in request.messages:
@@ -118,7 +119,7 @@ def _merged(request: Request, issuer: str) -> list[Message]:
                     continue
                 role = "assistant"
             elif isinstance(part, Media):
-                part = part if role == "user" else _note(part)
+                part = part if role == "user" else _placeholder(part)
             else:
                 role = "assistant" if isinstance(part, Call) else "user"
             if not turns or turns[-1].role != role:
@@ -133,7 +134,7 @@ def _has_words(part: Part) -> bool:
     return bool(part.text) and not part.text.isspace()
 
 
-def _answered(calls: list[Call], parts: list[Part]) -> list[Part]:
+def _with_results(calls: list[Call], parts: list[Part]) -> list[Part]:
     """One result for each call, first and in the calls' order. A result without a call stays as text."""
     results = [Result(id=call.id, name=call.name, parts=[Text(text=NO_RESULT)]) for call in calls]
     waiting: defaultdict[str | None, deque[Result]] = defaultdict(deque)
@@ -154,13 +155,13 @@ def _answered(calls: list[Call], parts: list[Part]) -> list[Part]:
 def _result_parts(result: Result) -> list[Part]:
     parts = [each for part in result.parts for each in unpacked(part)]
     return [
-        _note(part) if isinstance(part, Media) and not (part.is_image or (part.is_pdf and part.data)) else part
+        _placeholder(part) if isinstance(part, Media) and not (part.is_image or (part.is_pdf and part.data)) else part
         for part in parts
         if isinstance(part, Media) or (isinstance(part, Text) and part.text.strip())
     ]
 
 
-def _note(media: Media) -> Text:
+def _placeholder(media: Media) -> Text:
     return Text(text=f"[An attachment ({media.url or media.mime}) could not be passed on.]")
 
 

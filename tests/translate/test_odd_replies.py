@@ -9,7 +9,7 @@ import pytest
 
 from sseproxy.core.errors import ProviderError
 from sseproxy.core.record import Tokens
-from sseproxy.formats.registry import FORMATS as CODECS
+from sseproxy.formats import registry
 from sseproxy.formats.sequencer import Sequencer
 from tests.gate.harness import gate_alone, new_gate, writes
 from tests.support import answers, reader
@@ -128,7 +128,7 @@ def test_each_message_of_a_response_keeps_its_phase():
         for phase in ("commentary", "final_answer", None)
     ]
     out = Sequencer("", same_format=False, object_arguments=False)
-    CODECS["responses"].decoder(out).body(response(*items))
+    registry.FORMATS["responses"].decoder(out).body(response(*items))
     writer = new_gate("responses").stream.writer
     written = b"".join(map(writer.event, out.take())) + writer.finish(out.end())
     output = json.loads(reader.events(written)[-1][1])["response"]["output"]

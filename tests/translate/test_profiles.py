@@ -96,12 +96,15 @@ def test_a_wrong_override_stops_the_start(table, words):
         profile("m", profiles={"m*": table})
 
 
-def test_the_lists_of_models_still_replace_the_defaults():
-    lists = {name: ["mine"] for name in ("adaptive_thinking_models", "no_sampling_models", "no_reasoning_models")}
-    mine, claude = profile("mine", **lists), profile("claude-opus-5", **lists)
+@pytest.mark.parametrize("name", ["adaptive_thinking_models", "no_sampling_models", "no_reasoning_models"])
+def test_the_lists_that_profiles_replaced_are_unknown_keys(name):
+    with pytest.raises(sseproxy.ConfigError, match=rf"providers\.p\.{name}: unknown key"):
+        profile("mine", **{name: ["mine"]})
+
+
+def test_a_profile_sets_thinking_sampling_and_reasoning():
+    mine = profile("mine", profiles={"mine": {"thinking": "adaptive", "sampling": ["seed"], "efforts": []}})
     assert (mine.thinking, mine.sampling, mine.reasons) == ("adaptive", ("seed",), False)
-    assert (claude.thinking, claude.sampling) == ("budget", None)
-    assert profile("gpt-4o", **lists).reasons
 
 
 # GPT

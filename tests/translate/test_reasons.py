@@ -15,10 +15,9 @@ from openai.types.chat import chat_completion, chat_completion_chunk
 from openai.types.responses.response import IncompleteDetails
 
 from sseproxy.core.jsontext import as_object
-from sseproxy.formats import reasons
-from sseproxy.formats import sequencer as arguments
+from sseproxy.formats import outcome, sequencer
 from sseproxy.formats.interfaces import Signal
-from sseproxy.formats.openai import decode as repeats
+from sseproxy.formats.openai import decode
 from sseproxy.formats.registry import FORMATS
 from tests.support import answers
 from tests.translate.rig import STOP, candidate, chat_call, chunk, completion, message, others, response, through
@@ -51,7 +50,7 @@ def chats_reasons():
 )
 def test_every_reason_in_the_installed_sdks_is_known(table, listed):
     assert len(listed()) >= 2
-    assert [reason for reason in listed() if not reasons.meaning(getattr(reasons, table), reason)] == []
+    assert [reason for reason in listed() if not outcome.meaning(getattr(outcome, table), reason)] == []
 
 
 def stopping(provider, reason):
@@ -247,7 +246,7 @@ def test_pieces_that_only_look_like_repeats_are_all_kept(value, cuts):
 @pytest.mark.parametrize("between", [[], [chunk(content="a"), chunk(reasoning="b")]], ids=["alone", "interleaved"])
 def test_arguments_are_not_parsed_again_for_each_delta(monkeypatch, client, between):
     parsed = []
-    for module in (arguments, repeats):
+    for module in (sequencer, decode):
         monkeypatch.setattr(module, "as_object", lambda text: parsed.append(len(text)) or as_object(text))
     pieces = ['{"a":[', *['{"k":1}', ","] * 200, "1]}"]
     deltas = [chunk(tool_calls=[chat_call(piece, None) | {"index": 0}]) for piece in pieces]

@@ -1,7 +1,4 @@
-"""A provider that answers every prompt from the script, with the fault that the model's name asks for.
-
-The demo provider's one answer, in each format.
-"""
+"""The demo's provider. It gives one scripted answer in each format, with the fault that the model's name asks for."""
 
 import json
 import re
@@ -18,24 +15,60 @@ Json = dict[str, Any]
 _HEAD = {"id": "scripted-1", "model": "scripted"}
 _INPUT_TOKENS, _OUTPUT_TOKENS = 9, 5
 
+FAULTS = {
+    "missing-done": "leaves out the closing [DONE] or message_stop",
+    "extra-done": "adds a [DONE], whatever the format and even to JSON",
+    "cut": "stops in the middle of the answer",
+    "cut-once": "stops in the middle too, but gives the rest when the gateway asks",
+}
+
+_TERMINATORS = (DONE, b"event: message_stop")  # the other formats end on a frame of the answer itself
+_SSE, _JSON = "text/event-stream", "application/json"
+_FORMATS = {"/v1/chat/completions": "openai", "/v1/responses": "responses", "/v1/messages": "anthropic"}
+
+
+def scripted_provider(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    path = environ["PATH_INFO"]
+    body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+    if gemini := re.fullmatch(r"/v1\w*/models/(.+):(generateContent|streamGenerateContent)", path):
+        format, model, stream = "gemini", gemini[1], gemini[2] != "generateContent"
+    elif path in _FORMATS and body:
+        request = json.loads(body)
+        format, model, stream = _FORMATS[path], request.get("model"), request.get("stream") is True
+    else:
+        start_response("404 Not Found", [("content-type", _JSON)])
+        return [b'{"error": {"message": "The scripted provider only generates answers."}}']
+    if model == "cut-once" and stream and PIECES[0].encode() not in body:
+        model = "cut"
+    media_type, writes = _stream(format, model) if stream else _json(format, model)
+    start_response("200 OK", [("content-type", media_type)])
+    return writes
+
+
+def _stream(format: str, model: str) -> tuple[str, list[bytes]]:
+    _, frames = answer(format)
+    if model == "missing-done" and frames[-1].startswith(_TERMINATORS):
+        del frames[-1]
+    elif model == "extra-done":
+        frames[-1] += DONE  # in one write, or the gateway may have closed before it comes
+    elif model == "cut":
+        first_text = next(place for place, frame in enumerate(frames) if PIECES[0].encode() in frame)
+        del frames[first_text + 1 :]
+    return _SSE, frames
+
+
+def _json(format: str, model: str) -> tuple[str, list[bytes]]:
+    body, _ = answer(format)
+    if model == "extra-done":
+        return _SSE, [body + b"\n\n" + DONE]
+    return _JSON, [body[: len(body) // 2] if model == "cut" else body]
+
 
 def answer(format: str) -> tuple[bytes, list[bytes]]:
-    """The answer as one JSON body, and as the frames of a stream."""
+    """Returns the answer as one JSON body, and as the frames of a stream."""
     writers = {"openai": _openai, "responses": _responses, "anthropic": _anthropic, "gemini": _gemini}
     body, frames = writers[format]()
     return json.dumps(body).encode(), frames
-
-
-def _data(value: Json) -> bytes:
-    return f"data: {json.dumps(value)}\n\n".encode()
-
-
-def _event(kind: str, **fields: Any) -> bytes:
-    return f"event: {kind}\n".encode() + _data({"type": kind, **fields})
-
-
-def _usage(input: str, output: str, total: str) -> Json:
-    return {input: _INPUT_TOKENS, output: _OUTPUT_TOKENS, total: _INPUT_TOKENS + _OUTPUT_TOKENS}
 
 
 def _openai() -> tuple[Json, list[bytes]]:
@@ -75,7 +108,8 @@ def _anthropic() -> tuple[Json, list[bytes]]:
     usage = {"input_tokens": _INPUT_TOKENS, "output_tokens": _OUTPUT_TOKENS}
     begun = _HEAD | {"type": "message", "role": "assistant", "content": [], "usage": usage | {"output_tokens": 0}}
     stop = {"stop_reason": "end_turn", "stop_sequence": None}
-    return begun | stop | {"content": [{"type": "text", "text": TEXT}], "usage": usage}, [
+    body = begun | stop | {"content": [{"type": "text", "text": TEXT}], "usage": usage}
+    return body, [
         _event("message_start", message=begun),
         _event("content_block_start", index=0, content_block={"type": "text", "text": ""}),
         *(_event("content_block_delta", index=0, delta={"type": "text_delta", "text": each}) for each in PIECES),
@@ -95,49 +129,13 @@ def _gemini() -> tuple[Json, list[bytes]]:
     return chunk(TEXT, finishReason="STOP") | usage, [_data(each) for each in chunks]
 
 
-FAULTS = {
-    "missing-done": "leaves out the closing [DONE] or message_stop",
-    "extra-done": "adds a [DONE], whatever the format and even to JSON",
-    "cut": "stops in the middle of the answer",
-    "cut-once": "stops in the middle too, but gives the rest when the gateway asks",
-}
-
-_SSE, _JSON = "text/event-stream", "application/json"
-_FORMATS = {"/v1/chat/completions": "openai", "/v1/responses": "responses", "/v1/messages": "anthropic"}
+def _data(value: Json) -> bytes:
+    return f"data: {json.dumps(value)}\n\n".encode()
 
 
-def scripted_provider(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-    path = environ["PATH_INFO"]
-    body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
-    if gemini := re.fullmatch(r"/v1\w*/models/(.+):(generateContent|streamGenerateContent)", path):
-        format, model, stream = "gemini", gemini[1], gemini[2] != "generateContent"
-    elif path in _FORMATS and body:
-        request = json.loads(body)
-        format, model, stream = _FORMATS[path], request.get("model"), request.get("stream") is True
-    else:
-        start_response("404 Not Found", [("content-type", _JSON)])
-        return [b'{"error": {"message": "The scripted provider only generates answers."}}']
-    if model == "cut-once" and stream and PIECES[0].encode() not in body:
-        model = "cut"
-    media_type, writes = _stream(format, model) if stream else _json(format, model)
-    start_response("200 OK", [("content-type", media_type)])
-    return writes
+def _event(kind: str, **fields: Any) -> bytes:
+    return f"event: {kind}\n".encode() + _data({"type": kind, **fields})
 
 
-def _stream(format: str, model: str) -> tuple[str, list[bytes]]:
-    _, frames = answer(format)
-    if model == "missing-done" and format in ("openai", "anthropic"):  # the others have no separate terminator
-        del frames[-1]
-    elif model == "extra-done":
-        frames[-1] += DONE  # in one write, or the gateway may have closed before it comes
-    elif model == "cut":
-        first_text = next(place for place, frame in enumerate(frames) if PIECES[0].encode() in frame)
-        del frames[first_text + 1 :]
-    return _SSE, frames
-
-
-def _json(format: str, model: str) -> tuple[str, list[bytes]]:
-    body, _ = answer(format)
-    if model == "extra-done":
-        return _SSE, [body + b"\n\n" + DONE]
-    return _JSON, [body[: len(body) // 2] if model == "cut" else body]
+def _usage(input: str, output: str, total: str) -> Json:
+    return {input: _INPUT_TOKENS, output: _OUTPUT_TOKENS, total: _INPUT_TOKENS + _OUTPUT_TOKENS}

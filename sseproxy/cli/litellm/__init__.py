@@ -1,1 +1,1 @@
-"""`sseproxy import-litellm`: a LiteLLM proxy configuration as one of ours."""
+"""`sseproxy import-litellm` converts a LiteLLM proxy configuration into one for sseproxy."""

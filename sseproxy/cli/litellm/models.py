@@ -1,16 +1,13 @@
-"""Model groups, their aliases and their fallbacks, as the [models] table.
+"""Converts LiteLLM's deployments, aliases and fallbacks into the tables of a configuration."""
 
-`model_list`: each deployment becomes a target, and those that share a login and address share a provider.
-
-The whole file as our tables.
-"""
+from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 from sseproxy.cli.litellm.providers import provider_table, timeouts, vendor_of
-from sseproxy.cli.litellm.source import Section
+from sseproxy.cli.litellm.reader import Section
 from sseproxy.config.loading import provider_entry
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.jsontext import Json, as_text, present
@@ -25,6 +22,34 @@ _PRICES = {
     "cache_write": "cache_creation_input_token_cost",
 }
 
+Chains = dict[str, list[str]]  # the names to try after a name; "*" stands for any other
+
+
+def convert(root: Section) -> dict[str, Json]:
+    router, library, general = map(root.section, ("router_settings", "litellm_settings", "general_settings"))
+    deployments = Deployments(root)
+    if router.values.get("routing_strategy") == "simple-shuffle":  # which is what weights do
+        del router.values["routing_strategy"]
+    server = timeouts(library, "request_timeout") | timeouts(router, "timeout")
+    if library.take("json_logs", bool, "true or false"):
+        server["log_format"] = "json"
+    return {
+        "server": server,
+        "providers": deployments.providers,
+        "models": Models(deployments, router, library).table(),
+        "keys": _keys(general),
+        "prices": deployments.prices,
+    }
+
+
+def _keys(general: Section) -> Json:
+    if not (key := general.secret("master_key")):
+        general.note("master_key", "is not set, so only this machine is answered until you run `sseproxy keys add`")
+        return {}
+    return {
+        "master": {"key_env": general.reader.variable_for(key, "master_key", general.at("master_key")), "admin": True}
+    }
+
 
 @dataclass
 class Deployment:
@@ -34,25 +59,27 @@ class Deployment:
 
 
 class Deployments:
+    """Reads `model_list`. Each entry becomes a target, and those with one login and address share a provider."""
+
     def __init__(self, root: Section) -> None:
         self.providers: dict[str, Json] = {}
         self.prices: dict[str, Json] = {}
         self.groups: dict[str, list[Deployment]] = {}  # by the name that clients ask for
-        self.whole: list[str] = []  # providers that clients reach as provider/MODEL
-        self._names: dict[str, str] = {}  # of providers, by their table's text
+        self.whole_providers: list[str] = []  # clients reach these as provider/MODEL
+        self._names: dict[str, str] = {}  # each provider's name, by the text of its table
         self._credentials = dict(map(_credential, root.sections("credential_list")))
         entries = [(each.text("model_name") or "", each) for each in root.sections("model_list")]
         # A name that begins with a provider's goes straight to it, so no other provider may take such a prefix.
         self._prefixes = {name.partition("/")[0] for name, _ in entries if "*" in name and "/" in name}
         for name, entry in sorted(entries, key=lambda each: not each[0].endswith("/*")):
-            params, facts = entry.section("litellm_params"), entry.section("model_info")
+            params, model_info = entry.section("litellm_params"), entry.section("model_info")
             try:
-                self._add(name, entry, params, facts)
+                self._add(name, entry, params, model_info)
             except ConfigError as error:
-                entry.source.note(f"{entry.place} ({name or 'no name'})", f"LEFT OUT: {error}")
-                entry.values = params.values = facts.values = {}
+                entry.reader.note(f"{entry.place} ({name or 'no name'})", f"LEFT OUT: {error}")
+                entry.values = params.values = model_info.values = {}
 
-    def _add(self, name: str, entry: Section, params: Section, facts: Section) -> None:
+    def _add(self, name: str, entry: Section, params: Section, model_info: Section) -> None:
         if credential := params.text("litellm_credential_name"):
             if credential not in self._credentials:
                 raise ConfigError("its credential is not under credential_list")
@@ -74,7 +101,7 @@ class Deployments:
         order = params.number("order")
         shares = {share: value for share in SHARES if (value := _share(share, params, entry)) is not None}
         self.groups.setdefault(name, []).append(Deployment(target, float("inf") if order is None else order, shares))
-        self._add_price(target, params, facts)
+        self._add_price(target, params, model_info)
         return None
 
     def _add_whole_provider(self, name: str, table: Json) -> None:
@@ -82,7 +109,7 @@ class Deployments:
             raise ConfigError(f"{name}/MODEL can reach only one provider")
         provider_entry(name, table)
         self.providers[name] = table
-        self.whole.append(name)
+        self.whole_providers.append(name)
         self._names.setdefault(as_text(table), name)
 
     def _provider(self, suggested: str, table: Json) -> str:
@@ -92,18 +119,18 @@ class Deployments:
             self._names[text], self.providers[name] = name, table
         return self._names[text]
 
-    def _add_price(self, target: str, params: Section, facts: Section) -> None:
+    def _add_price(self, target: str, params: Section, model_info: Section) -> None:
         found = {
             ours: round(per_token * 1e6, 9)
-            for section in (facts, params)
+            for section in (model_info, params)
             for ours, theirs in _PRICES.items()
             if (per_token := section.number(theirs, 1e6)) is not None
         }
         if found and not {"input", "output"} <= found.keys():
-            params.source.note(params.place, "its price lacks input or output, for which 0 is filled in")
+            params.reader.note(params.place, "its price lacks input or output, for which 0 is filled in")
         price = {"input": 0, "output": 0} | found
         if found and self.prices.setdefault(target, price) != price:
-            params.source.note(params.place, f"its price is left out, since {target} already has another")
+            params.reader.note(params.place, f"its price is left out, since {target} already has another")
 
 
 def _credential(entry: Section) -> tuple[str | None, Json]:
@@ -118,12 +145,11 @@ def _share(name: str, params: Section, entry: Section) -> float | None:
     return value
 
 
-Chains = dict[str, list[str]]  # the names to try after a name; "*" stands for any other
-
-
 class Models:
+    """Builds the [models] table from the model groups, their aliases and their fallbacks."""
+
     def __init__(self, deployments: Deployments, router: Section, library: Section) -> None:
-        self._groups, self._providers, self._source = deployments.groups, deployments.providers, router.source
+        self._groups, self._providers, self._reader = deployments.groups, deployments.providers, router.reader
         # We take the first pattern that matches, and LiteLLM the most specific.
         self._patterns = sorted((name for name in self._groups if "*" in name), key=len, reverse=True)
         self._aliases = _aliases(library, "model_alias_map") | _aliases(router, "model_group_alias")
@@ -131,8 +157,9 @@ class Models:
         for section in (router, library):
             if names := section.take("default_fallbacks", list, "a list"):
                 self._fallbacks.setdefault("*", self._known(names, section.at("default_fallbacks")))
-        for name in deployments.whole if self._fallbacks.get("*") else ():
-            self._source.note(f"{name}/*", "default fallbacks do not apply, since provider/MODEL has one target")
+        if self._fallbacks.get("*"):
+            for name in deployments.whole_providers:
+                self._reader.note(f"{name}/*", "default fallbacks do not apply, since provider/MODEL has one target")
         overflow = "context_window_fallbacks"
         self._overflow = self._chains(overflow, library) | self._chains(overflow, router)
 
@@ -140,20 +167,21 @@ class Models:
         aliases = self._known(list(self._aliases), "model_group_alias")
         chained = self._known([name for name in self._fallbacks | self._overflow if name != "*"], "fallbacks")
         names = dict.fromkeys([*self._groups, *aliases, *chained])
-        return {name: self._entry(name) for name in [*(each for each in names if "*" not in each), *self._patterns]}
+        exact_names = [name for name in names if "*" not in name]
+        return {name: self._entry(name) for name in [*exact_names, *self._patterns]}
 
     def _entry(self, name: str) -> Any:
         weights = _weights(self._deployments(name))
-        for target in self._after(name, self._fallbacks):
+        for target in self._fallback_targets(name, self._fallbacks):
             weights.setdefault(target, 0)
         spread = sum(map(bool, weights.values())) > 1
         targets = list(weights) if spread else sorted(weights, key=lambda target: not weights[target])
-        overflow = list(dict.fromkeys(self._after(name, self._overflow)))
+        overflow = list(dict.fromkeys(self._fallback_targets(name, self._overflow)))
         if not (spread or overflow):
             return targets
         return present(targets=targets, weights=list(weights.values()) if spread else None, overflow=overflow or None)
 
-    def _after(self, name: str, chains: Chains) -> list[str]:
+    def _fallback_targets(self, name: str, chains: Chains) -> list[str]:
         """A fallback's own fallbacks are tried too."""
         names, seen = [name], {name}
         for each in names:
@@ -188,9 +216,9 @@ class Models:
         known = []
         for name in names:
             if not isinstance(name, str):
-                self._source.note(place, "an entry that is not a model's name is left out")
+                self._reader.note(place, "an entry that is not a model's name is left out")
             elif not self._deployments(name):
-                self._source.note(place, f"{name!r} is left out, since it leads to no name under [models]")
+                self._reader.note(place, f"{name!r} is left out, since it leads to no name under [models]")
             else:
                 known.append(name)
         return known
@@ -214,29 +242,3 @@ def _weights(group: list[Deployment]) -> dict[str, float]:
     for each in first:
         weights[each.target] += each.shares.get(share, 0) if share else 1
     return weights
-
-
-def convert(root: Section) -> dict[str, Json]:
-    router, library, general = map(root.section, ("router_settings", "litellm_settings", "general_settings"))
-    deployments = Deployments(root)
-    if router.values.get("routing_strategy") == "simple-shuffle":  # which is what weights do
-        del router.values["routing_strategy"]
-    server = timeouts(library, "request_timeout") | timeouts(router, "timeout")
-    if library.take("json_logs", bool, "true or false"):
-        server["log_format"] = "json"
-    return {
-        "server": server,
-        "providers": deployments.providers,
-        "models": Models(deployments, router, library).table(),
-        "keys": _keys(general),
-        "prices": deployments.prices,
-    }
-
-
-def _keys(general: Section) -> Json:
-    if not (key := general.secret("master_key")):
-        general.note("master_key", "is not set, so only this machine is answered until you run `sseproxy keys add`")
-        return {}
-    return {
-        "master": {"key_env": general.source.variable_for(key, "master_key", general.at("master_key")), "admin": True}
-    }

@@ -1,36 +1,57 @@
-"""One deployment's `litellm_params` as a [providers] table.
-
-The prefixes of LiteLLM's model names, and what each stands for.
-"""
+"""Converts one deployment's `litellm_params` into a [providers] table."""
 
 import re
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from sseproxy.cli.litellm.source import REFERENCE, Section
+from sseproxy.cli.litellm.reader import REFERENCE, Section
 from sseproxy.config.presets import presets
 from sseproxy.core.jsontext import Json, present
 
+# LiteLLM knows these families without a prefix.
+_UNPREFIXED = {
+    "openai": r"gpt-|chatgpt-|o\d|ft:gpt|text-embedding-(3|ada)|dall-e|whisper-|tts-|(omni|text)-moderation",
+    "anthropic": r"claude-",
+    "vertex_ai": r"gemini-",
+    "bedrock": r"((us|eu|apac|global)\.)?(anthropic|amazon|meta|mistral|cohere)\.",
+}
+
+UNKNOWN_ADDRESS = "https://fill-this-in.invalid"
+MAX_BODY_VALUES = 200  # YAML's aliases can make a short file stand for billions
+
+_AZURE = ("azure", "foundry")
+_NO_KEY = re.compile(
+    r"|none|null|empty|dummy|fake(-key)?|anything|ollama|lm-studio|not?[-_ ]?(needed|required|key)", re.I
+)
+_PLAIN_HEADER = re.compile(r"anthropic-(beta|version)|openai-(beta|project)|http-referer|x-title|user-agent", re.I)
+_SECRET_NAME = re.compile(r"(key|secret|token|password|authorization|credentials?)$", re.I)
+_ROUTE = re.compile(r"/(chat/completions|completions|embeddings|responses|v1/messages)$")
+
 
 class Vendor(NamedTuple):
+    """What a prefix of LiteLLM's model names stands for."""
+
     name: str  # of our preset, if there is one
     key: str | None = None  # the variable that LiteLLM reads if no key is given
     base_url: str | None = None  # for one that speaks OpenAI's format and has no preset
     pricing: str | None = None
     suffix: str = ""  # what our base URL has after LiteLLM's
     base_variable: str | None = None  # where LiteLLM finds an address that each user has for themselves
+    own_host: str | None = None  # any other host is a compatible server, without this vendor's quirks and prices
+    path_tail: str | None = None  # a pattern for the end of LiteLLM's address that our base URL does not have
 
 
 COMPATIBLE = Vendor("compatible")
+_OPENAI = Vendor("openai", "OPENAI_API_KEY", own_host="api.openai.com")
 _FOUNDRY = Vendor("foundry", "AZURE_AI_API_KEY", suffix="/anthropic", base_variable="AZURE_AI_API_BASE")
 _OLLAMA = Vendor("ollama", suffix="/v1")
 
 VENDORS = {
-    "openai": Vendor("openai", "OPENAI_API_KEY"),
-    "text-completion-openai": Vendor("openai", "OPENAI_API_KEY"),
+    "openai": _OPENAI,
+    "text-completion-openai": _OPENAI,
     "openai/responses": Vendor("openai-responses", "OPENAI_API_KEY"),
     "anthropic": Vendor("anthropic", "ANTHROPIC_API_KEY"),
-    "gemini": Vendor("gemini", "GEMINI_API_KEY"),
+    "gemini": Vendor("gemini", "GEMINI_API_KEY", path_tail="/v1(beta|alpha)?$"),
     "vertex_ai": Vendor("vertex"),
     "vertex_ai_beta": Vendor("vertex"),
     "bedrock": Vendor("bedrock"),
@@ -60,17 +81,9 @@ VENDORS = {
     "nvidia_nim": Vendor("nvidia", "NVIDIA_NIM_API_KEY", "https://integrate.api.nvidia.com/v1"),
 }
 
-# LiteLLM knows these families without a prefix.
-_UNPREFIXED = {
-    "openai": r"gpt-|chatgpt-|o\d|ft:gpt|text-embedding-(3|ada)|dall-e|whisper-|tts-|(omni|text)-moderation",
-    "anthropic": r"claude-",
-    "vertex_ai": r"gemini-",
-    "bedrock": r"((us|eu|apac|global)\.)?(anthropic|amazon|meta|mistral|cohere)\.",
-}
-
 
 def vendor_of(model: str, named: str | None) -> tuple[Vendor | None, str]:
-    """The vendor, and the model's name there. `named` is `custom_llm_provider`."""
+    """Returns the vendor and its own name for the model. `named` is LiteLLM's `custom_llm_provider`."""
     if named and not model.startswith(f"{named}/"):
         model = f"{named}/{model}"
     prefix = max((each for each in VENDORS if model.startswith(f"{each}/")), key=len, default=None)
@@ -86,32 +99,20 @@ def vendor_of(model: str, named: str | None) -> tuple[Vendor | None, str]:
     return VENDORS[prefix], model
 
 
-UNKNOWN_ADDRESS = "https://fill-this-in.invalid"
-MAX_BODY_VALUES = 200  # YAML's aliases can make a short file stand for billions
-
-_AZURE = ("azure", "foundry")
-_NO_KEY = re.compile(
-    r"|none|null|empty|dummy|fake(-key)?|anything|ollama|lm-studio|not?[-_ ]?(needed|required|key)", re.I
-)
-_PLAIN_HEADER = re.compile(r"anthropic-(beta|version)|openai-(beta|project)|http-referer|x-title|user-agent", re.I)
-_SECRET_NAME = re.compile(r"(key|secret|token|password|authorization|credentials?)$", re.I)
-_ROUTE = re.compile(r"/(chat/completions|completions|embeddings|responses|v1/messages)$")
-
-
 def provider_table(vendor: Vendor, params: Section) -> tuple[str, Json]:
-    """A name to suggest for it, and the table."""
+    """Returns a suggested name for the provider, and its table."""
     address, key = _address(vendor, params), params.secret("api_key")
     if key is None and vendor.key and not _signs_in_to_azure(vendor, params):
         key = REFERENCE + vendor.key
-    if vendor.name == "openai" and address and urlsplit(address).hostname != "api.openai.com":
-        vendor = COMPATIBLE  # OpenAI's quirks and prices are not this server's
+    if vendor.own_host and address and urlsplit(address).hostname != vendor.own_host:
+        vendor = COMPATIBLE
     table: Json
     if vendor.name in presets():
         table = present(preset=vendor.name, base_url=address)
     else:
         table = present(format="openai", base_url=address or vendor.base_url, pricing=vendor.pricing)
     if key and not _NO_KEY.fullmatch(key):
-        table["api_key_env"] = params.source.variable_for(key, f"{vendor.name}_key", params.at("api_key"))
+        table["api_key_env"] = params.reader.variable_for(key, f"{vendor.name}_key", params.at("api_key"))
     elif "usual_key" in presets().get(vendor.name, {}) and vendor.key and key is not None:
         table["api_key_env"] = []
     table |= _cloud(vendor, params, has_key="api_key_env" in table)
@@ -119,7 +120,7 @@ def provider_table(vendor: Vendor, params: Section) -> tuple[str, Json]:
 
 
 def timeouts(section: Section, whole: str) -> Json:
-    """A JSON answer's first output is all of it. `stream_timeout` bounds each silence."""
+    """LiteLLM's timeout for a whole answer limits the wait for first output, and `stream_timeout` each silence."""
     first, idle = section.number(whole, 1e6), section.number("stream_timeout", 1e6)
     return present(first_output_timeout=first or None, idle_timeout=idle or None)
 
@@ -142,8 +143,8 @@ def _address(vendor: Vendor, params: Section) -> str | None:
     path = _ROUTE.sub("", path.rstrip("/"))
     if vendor.name in _AZURE:
         path = re.sub("/(openai|models|anthropic)(/.*)?$", "", path)
-    elif vendor.name == "gemini":
-        path = re.sub("/v1(beta|alpha)?$", "", path)
+    elif vendor.path_tail:
+        path = re.sub(vendor.path_tail, "", path)
     return scheme + host + path.removesuffix(vendor.suffix) + vendor.suffix
 
 
@@ -183,11 +184,11 @@ def _headers(params: Section) -> Json:
     plain, secret, place = {}, {}, params.at("extra_headers")
     for name, value in given.items():
         if not (re.fullmatch(r"[\w-]+", str(name), re.ASCII) and isinstance(value, str | int | float)):
-            params.source.note(place, "a header whose name or value HTTP does not allow is left out")
+            params.reader.note(place, "a header whose name or value HTTP does not allow is left out")
         elif (_PLAIN_HEADER.fullmatch(str(name)) or value == organization) and not str(value).startswith(REFERENCE):
             plain[str(name)] = str(value)
         else:
-            secret[str(name)] = params.source.variable_for(str(value), f"header_{name}", f"{place}.{name}")
+            secret[str(name)] = params.reader.variable_for(str(value), f"header_{name}", f"{place}.{name}")
     return present(headers=plain or None, headers_env=secret or None)
 
 

@@ -1,6 +1,6 @@
-"""Makes one request and keeps the answer as it came. It follows no redirect and uses no proxy.
+"""The requests of a check: each format, with each way to ask for a stream or for JSON.
 
-The requests that a check makes: each format, with each way to ask for a stream or for JSON.
+An answer is kept as it came. No redirect is followed, and no proxy is used.
 """
 
 import json
@@ -13,7 +13,41 @@ from urllib.parse import quote, urlsplit
 
 PROMPT = "Reply with one word: ok"
 
-_PATHS = {"openai": "/v1/chat/completions", "responses": "/v1/responses", "anthropic": "/v1/messages"}
+_MESSAGES = [{"role": "user", "content": PROMPT}]
+
+MAX_MIB = 8
+
+
+class Route(NamedTuple):
+    """How a client of one format makes a request."""
+
+    path: str
+    body: dict[str, Any]
+    key_header: str | None = None  # None sends a bearer token
+    headers: tuple[tuple[str, str], ...] = ()
+    verb_in_path: bool = False  # the path names the model and says whether to stream, so the body does neither
+
+    @property
+    def stream_modes(self) -> tuple[bool | None, ...]:
+        return (False, True) if self.verb_in_path else (None, False, True)
+
+
+_ROUTES = {
+    "openai": Route("/v1/chat/completions", {"messages": _MESSAGES}),
+    "responses": Route("/v1/responses", {"input": _MESSAGES}),
+    "anthropic": Route(
+        "/v1/messages",
+        {"messages": _MESSAGES, "max_tokens": 256},  # required here; elsewhere providers disagree on the field's name
+        key_header="x-api-key",
+        headers=(("anthropic-version", "2023-06-01"),),
+    ),
+    "gemini": Route(
+        "/v1beta/models",
+        {"contents": [{"role": "user", "parts": [{"text": PROMPT}]}]},
+        key_header="x-goog-api-key",
+        verb_in_path=True,
+    ),
+}
 
 
 class Case(NamedTuple):
@@ -21,43 +55,39 @@ class Case(NamedTuple):
     stream: bool | None  # None leaves the field out
 
     @property
+    def route(self) -> Route:
+        return _ROUTES[self.format]
+
+    @property
     def label(self) -> str:
-        if self.format == "gemini":
+        if self.route.verb_in_path:
             return "streamGenerateContent" if self.stream else "generateContent"
         return {None: "stream omitted", False: "stream: false", True: "stream: true"}[self.stream]
 
     def path(self, model: str) -> str:
-        if self.format == "gemini":
+        if self.route.verb_in_path:
             name = quote(model, safe="/:@", errors="replace")
-            return f"/v1beta/models/{name}:{self.label}" + ("?alt=sse" if self.stream else "")
-        return _PATHS[self.format]
+            return f"{self.route.path}/{name}:{self.label}" + ("?alt=sse" if self.stream else "")
+        return self.route.path
 
     def headers(self, key: str | None) -> dict[str, str]:
         headers = {"content-type": "application/json", "user-agent": "sseproxy-check"}
-        if self.format == "anthropic":
-            headers["anthropic-version"] = "2023-06-01"
+        headers.update(self.route.headers)
         if key:
-            name = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}.get(self.format)
+            name = self.route.key_header
             headers |= {name: key} if name else {"authorization": f"Bearer {key}"}
         return headers
 
     def body(self, model: str) -> dict[str, Any]:
-        if self.format == "gemini":
-            return {"contents": [{"role": "user", "parts": [{"text": PROMPT}]}]}
-        field = "input" if self.format == "responses" else "messages"
-        body: dict[str, Any] = {"model": model, field: [{"role": "user", "content": PROMPT}]}
-        if self.format == "anthropic":
-            body["max_tokens"] = 256  # required here; elsewhere providers disagree on the field's name
+        if self.route.verb_in_path:
+            return self.route.body
+        body = {"model": model, **self.route.body}
         if self.stream is not None:
             body["stream"] = self.stream
         return body
 
 
-CASES = [Case(format, stream) for format in _PATHS for stream in (None, False, True)]
-CASES += [Case("gemini", False), Case("gemini", True)]  # the verb decides, so nothing can be omitted
-
-
-MAX_MIB = 8
+CASES = [Case(format, stream) for format, route in _ROUTES.items() for stream in route.stream_modes]
 
 
 class Unreachable(Exception):

@@ -1,9 +1,4 @@
-"""An Anthropic reply, into neutral blocks.
-
-Anthropic's usage, as tokens and as what else bears on the price.
-
-What each frame of an Anthropic reply means.
-"""
+"""Reads an Anthropic reply: what each frame means, its neutral blocks and its usage."""
 
 from typing import Any
 
@@ -11,58 +6,14 @@ from sseproxy.core.events import Finish
 from sseproxy.core.jsontext import Json, as_object, as_text, without
 from sseproxy.core.model import Call, Part, Text, Thinking
 from sseproxy.core.record import Billing, Tokens
-from sseproxy.formats.billing import billing_of
 from sseproxy.formats.interfaces import Classifier, Decoder, Signal, count
-from sseproxy.formats.reasons import ANTHROPIC, breakdown
+from sseproxy.formats.outcome import ANTHROPIC, billing_of, breakdown
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.sources import source_of
 
 MAX_SIDE_CALLS = 100
 
-
-def read_usage(usage: Json, model: Any) -> tuple[Tokens, Billing]:
-    """The top level leaves out compactions and an advisor's calls, which are billed all the same."""
-    own = [usage, *_iterations(usage, "compaction")]
-    for fallback in _iterations(usage, "fallback_message"):
-        model = fallback.get("model")
-    searches = count(usage.get("server_tool_use"), "web_search_requests")
-    units: dict[str, float] = {"cache_write_1h_tokens": _written_for_an_hour(own), "web_searches": searches}
-    billing = billing_of(model, units, service_tier=usage.get("service_tier"), speed=usage.get("speed"))
-    billing.side_calls = [_side_call(each) for each in _iterations(usage, "advisor_message")[:MAX_SIDE_CALLS]]
-    return _tokens(own), billing
-
-
-def _iterations(usage: Json, kind: str) -> list[Json]:
-    listed = usage["iterations"] if isinstance(usage.get("iterations"), list) else ()
-    return [each for each in listed if isinstance(each, dict) and each.get("type") == kind]
-
-
-def _tokens(usages: list[Json]) -> Tokens:
-    tokens = Tokens()
-    for usage in usages:
-        cached, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
-        tokens.input += count(usage, "input_tokens") + cached + written
-        tokens.output += count(usage, "output_tokens")
-        tokens.cached += cached
-        tokens.cache_write += written
-        tokens.reasoning += count(usage.get("output_tokens_details"), "thinking_tokens")
-    return tokens
-
-
-def _written_for_an_hour(usages: list[Json]) -> int:
-    return sum(count(usage.get("cache_creation"), "ephemeral_1h_input_tokens") for usage in usages)
-
-
-def _side_call(usage: Json) -> Billing:
-    tokens = _tokens([usage])
-    units: dict[str, float] = {
-        "input_tokens": tokens.input,
-        "output_tokens": tokens.output,
-        "cache_read_tokens": tokens.cached,
-        "cache_write_tokens": tokens.cache_write,
-        "cache_write_1h_tokens": _written_for_an_hour([usage]),
-    }
-    return billing_of(usage.get("model"), units)
+_DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
 class AnthropicClassifier(Classifier):
@@ -124,9 +75,6 @@ class AnthropicClassifier(Classifier):
         if usage and isinstance(usage, dict):
             self._usage |= {name: value for name, value in usage.items() if value}
             self.tokens, self.billing = read_usage(self._usage, self._model)
-
-
-_PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
 class AnthropicDecoder(Decoder):
@@ -204,8 +152,8 @@ class AnthropicDecoder(Decoder):
             block, pieces = self._natives[index]
             pieces.append(delta.get("partial_json") or "")
             block |= without(delta, "type", "partial_json")
-        elif kind in _PIECES:
-            self.out.append(index, "" if (text := delta[_PIECES[kind]]) is None else text)
+        elif kind in _DELTA_FIELDS:
+            self.out.append(index, "" if (text := delta[_DELTA_FIELDS[kind]]) is None else text)
         elif kind == "signature_delta" and isinstance(part := self.out.get(index), Thinking):
             part.signature = (part.signature or "") + (delta["signature"] or "")
         elif kind == "citations_delta" and (cited := self.out.get(index)) and cited.extra is not None:
@@ -236,3 +184,48 @@ class AnthropicDecoder(Decoder):
         else:
             return False
         return True
+
+
+def read_usage(usage: Json, model: Any) -> tuple[Tokens, Billing]:
+    """Adds in compactions and an advisor's calls, which are billed but left out of the top-level counts."""
+    own = [usage, *_iterations(usage, "compaction")]
+    for fallback in _iterations(usage, "fallback_message"):
+        model = fallback.get("model")
+    searches = count(usage.get("server_tool_use"), "web_search_requests")
+    units: dict[str, float] = {"cache_write_1h_tokens": _written_for_an_hour(own), "web_searches": searches}
+    billing = billing_of(model, units, service_tier=usage.get("service_tier"), speed=usage.get("speed"))
+    billing.side_calls = [_side_call(each) for each in _iterations(usage, "advisor_message")[:MAX_SIDE_CALLS]]
+    return _tokens(own), billing
+
+
+def _iterations(usage: Json, kind: str) -> list[Json]:
+    listed = usage["iterations"] if isinstance(usage.get("iterations"), list) else ()
+    return [each for each in listed if isinstance(each, dict) and each.get("type") == kind]
+
+
+def _tokens(usages: list[Json]) -> Tokens:
+    tokens = Tokens()
+    for usage in usages:
+        cached, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
+        tokens.input += count(usage, "input_tokens") + cached + written
+        tokens.output += count(usage, "output_tokens")
+        tokens.cached += cached
+        tokens.cache_write += written
+        tokens.reasoning += count(usage.get("output_tokens_details"), "thinking_tokens")
+    return tokens
+
+
+def _written_for_an_hour(usages: list[Json]) -> int:
+    return sum(count(usage.get("cache_creation"), "ephemeral_1h_input_tokens") for usage in usages)
+
+
+def _side_call(usage: Json) -> Billing:
+    tokens = _tokens([usage])
+    units: dict[str, float] = {
+        "input_tokens": tokens.input,
+        "output_tokens": tokens.output,
+        "cache_read_tokens": tokens.cached,
+        "cache_write_tokens": tokens.cache_write,
+        "cache_write_1h_tokens": _written_for_an_hour([usage]),
+    }
+    return billing_of(usage.get("model"), units)

@@ -1,7 +1,4 @@
-"""A reply for an Anthropic client.
-
-Going on with an Anthropic stream that was cut.
-"""
+"""Writes a reply for an Anthropic client, and continues one that was cut."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +23,7 @@ class AnthropicWriter(Writer):
         super().__init__(wire, asked)
         self._started = False
         self._index = -1
-        self._lead = b""  # a delta event of the open block, up to its text
+        self._delta_prefix = b""  # a delta event of the open block, up to its text
         self._searches = 0
 
     def forward(self, frame: Frame, data: Json | None) -> bytes:
@@ -36,7 +33,7 @@ class AnthropicWriter(Writer):
 
     def event(self, event: Event) -> bytes:
         if isinstance(event, Delta):
-            return b"%b%b}}\n\n" % (self._lead, dumps(event.text))
+            return b"%b%b}}\n\n" % (self._delta_prefix, dumps(event.text))
         if isinstance(event, Start):
             self._started = True
             return _event("message_start", message=self._message(event) | {"usage": _usage(event.tokens)})
@@ -111,11 +108,12 @@ class AnthropicWriter(Writer):
         elif isinstance(part, Native):
             return _event("content_block_start", index=self._index, content_block=block)
         elif block["type"] == "thinking":
-            block, delta = (block | {"thinking": "", "signature": ""}, {"type": "thinking_delta", "thinking": ""})
+            block = block | {"thinking": "", "signature": ""}
+            delta = {"type": "thinking_delta", "thinking": ""}
         else:
             block |= {"text": ""} if block["type"] == "text" else {}
             delta = {"type": "text_delta", "text": ""}
-        self._lead = self._delta(delta).removesuffix(b'""}}\n\n')
+        self._delta_prefix = self._delta(delta).removesuffix(b'""}}\n\n')
         return _event("content_block_start", index=self._index, content_block=block)
 
     def _close(self, part: Part) -> bytes:
@@ -125,53 +123,6 @@ class AnthropicWriter(Writer):
 
     def _delta(self, delta: Json) -> bytes:
         return _event("content_block_delta", index=self._index, delta=delta)
-
-
-def _event(kind: str, **fields: object) -> bytes:
-    return sse.write({"type": kind, **fields}, kind)
-
-
-def _block(part: Part) -> Json:
-    if isinstance(part, Native):
-        return part.extra or {}
-    if isinstance(part, Call):
-        extra = {"caller": _DIRECT} if part.extra is None else part.extra
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": part.input, **extra}
-    if isinstance(part, Thinking) and part.redacted and not part.issuer:
-        return {"type": "redacted_thinking", "data": part.signature}
-    if isinstance(part, Thinking):
-        signature = seal(part) if part.issuer else part.signature or ""
-        return {"type": "thinking", "thinking": part.text, "signature": signature}
-    return {"type": "text", "text": part.text, **({"citations": None} if part.extra is None else part.extra)}
-
-
-def _outcome(finish: Finish, searches: int) -> Json:
-    outcome: Json = {
-        "stop_reason": _REASONS[finish.plain_reason],
-        "stop_sequence": None,
-        "stop_details": None,
-        "container": None,
-        "usage": _usage(finish.tokens, searches),
-    }
-    if finish.stop_sequence is not None:
-        outcome |= {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_sequence}
-    return outcome | {name: value for name, value in (finish.extra or {}).items() if value}
-
-
-def _usage(tokens: Tokens | None, searches: int = 0) -> Json:
-    """Clients need the object even when the provider reported nothing."""
-    tokens = tokens or Tokens()
-    return {
-        "input_tokens": max(tokens.input - tokens.cached - tokens.cache_write, 0),
-        "cache_creation_input_tokens": tokens.cache_write,
-        "cache_read_input_tokens": tokens.cached,
-        "output_tokens": tokens.output,
-        "output_tokens_details": {"thinking_tokens": tokens.reasoning} if tokens.reasoning else None,
-        "server_tool_use": {"web_search_requests": searches, "web_fetch_requests": 0} if searches else None,
-        "cache_creation": None,
-        "inference_geo": None,
-        "service_tier": None,
-    }
 
 
 class AnthropicSplicer(Splicer):
@@ -188,7 +139,9 @@ class AnthropicSplicer(Splicer):
         if kind == "message_start":
             self._started, self.can_go_on = True, not data["message"].get("content")
         elif kind == "content_block_start":
-            self._index, self._open, self._open_is_signed = data["index"], data["content_block"]["type"], False
+            self._index = data["index"]
+            self._open = data["content_block"]["type"]
+            self._open_is_signed = False
             self.can_go_on &= self._open in ("text", "thinking", "redacted_thinking")
             self._note(data["content_block"])
         elif kind == "content_block_delta":
@@ -248,3 +201,50 @@ class AnthropicSplicer(Splicer):
             if count(plain(fields.get("thinking")), "budget_tokens") >= limit:
                 return changed | {"thinking": {"type": "disabled"}, "context_management": None}
         return changed
+
+
+def _event(kind: str, **fields: object) -> bytes:
+    return sse.write({"type": kind, **fields}, kind)
+
+
+def _block(part: Part) -> Json:
+    if isinstance(part, Native):
+        return part.extra or {}
+    if isinstance(part, Call):
+        extra = {"caller": _DIRECT} if part.extra is None else part.extra
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": part.input, **extra}
+    if isinstance(part, Thinking) and part.redacted and not part.issuer:
+        return {"type": "redacted_thinking", "data": part.signature}
+    if isinstance(part, Thinking):
+        signature = seal(part) if part.issuer else part.signature or ""
+        return {"type": "thinking", "thinking": part.text, "signature": signature}
+    return {"type": "text", "text": part.text, **({"citations": None} if part.extra is None else part.extra)}
+
+
+def _outcome(finish: Finish, searches: int) -> Json:
+    outcome: Json = {
+        "stop_reason": _REASONS[finish.plain_reason],
+        "stop_sequence": None,
+        "stop_details": None,
+        "container": None,
+        "usage": _usage(finish.tokens, searches),
+    }
+    if finish.stop_sequence is not None:
+        outcome |= {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_sequence}
+    return outcome | {name: value for name, value in (finish.extra or {}).items() if value}
+
+
+def _usage(tokens: Tokens | None, searches: int = 0) -> Json:
+    """Clients need the object even when the provider reported nothing."""
+    tokens = tokens or Tokens()
+    return {
+        "input_tokens": max(tokens.input - tokens.cached - tokens.cache_write, 0),
+        "cache_creation_input_tokens": tokens.cache_write,
+        "cache_read_input_tokens": tokens.cached,
+        "output_tokens": tokens.output,
+        "output_tokens_details": {"thinking_tokens": tokens.reasoning} if tokens.reasoning else None,
+        "server_tool_use": {"web_search_requests": searches, "web_fetch_requests": 0} if searches else None,
+        "cache_creation": None,
+        "inference_geo": None,
+        "service_tier": None,
+    }

@@ -1,4 +1,4 @@
-"""An Anthropic request, into the neutral model."""
+"""Parses an Anthropic request into the neutral model."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _BILLING_BLOCK = "x-anthropic-billing-header"  # differs in every request, which
 _FUNCTION = (None, "custom")
 
 
-class _Source(Struct):
+class _Attachment(Struct):
     type: str = ""
     media_type: str = ""
     data: str = ""
@@ -39,7 +39,7 @@ class _Block(Struct, gc=False):
     type: str
     text: str = ""
     cache_control: Json | None = None
-    source: _Source | str | None = None
+    source: _Attachment | str | None = None
     title: str | None = None
     context: str | None = None
     id: str = ""
@@ -69,7 +69,7 @@ class _Tool(Struct):
     input_schema: Json | None = None
     strict: bool | None = None
     cache_control: Json | None = None
-    allowed_domains: list[str] | None = None  # from here on a web search's
+    allowed_domains: list[str] | None = None  # this and the fields below belong to a web search
     blocked_domains: list[str] | None = None
     user_location: Json | None = None
     max_uses: int | None = None
@@ -162,7 +162,7 @@ def read_thinking(request: Request, thinking: ThinkingConfig | None) -> None:
 
 
 def read_content(request: Request, message: Json, where: str) -> list[Part]:
-    """For another format's message that holds these blocks."""
+    """Reads Anthropic's blocks from a message of another format."""
     return _parts(request, typed(message | {"role": "user"}, _Message).content, where)
 
 
@@ -226,7 +226,7 @@ def _block(request: Request, block: _Block, where: str) -> list[Part]:
         ]
     if kind in ("thinking", "redacted_thinking"):
         return [*unseal(block.signature or block.data, block.thinking or "")]
-    if kind in ("image", "document") and isinstance(block.source, _Source):
+    if kind in ("image", "document") and isinstance(block.source, _Attachment):
         return _attachment(request, block, block.source, where)
     if kind == "tool_reference":
         return [Text(text=f"The tool {block.tool_name} is available.")]
@@ -244,11 +244,11 @@ def _block(request: Request, block: _Block, where: str) -> list[Part]:
     raise untranslatable(where, kind)
 
 
-def _attachment(request: Request, block: _Block, source: _Source, where: str) -> list[Part]:
+def _attachment(request: Request, block: _Block, source: _Attachment, where: str) -> list[Part]:
     context: list[Part] = [Text(text=block.context)] if block.context else []
     if source.type == "base64":
         return [*context, inline(source.media_type, source.data, where, block.title)]
     if source.type in ("text", "content"):
         return [Text(text=block.title or ""), *context, *_parts(request, source.data or source.content, where)]
-    usual = "image/jpeg" if block.type == "image" else "application/pdf"
-    return [*context, linked(source.url, usual, where, block.title)]
+    default_mime = "image/jpeg" if block.type == "image" else "application/pdf"
+    return [*context, linked(source.url, default_mime, where, block.title)]

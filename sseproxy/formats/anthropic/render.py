@@ -1,4 +1,4 @@
-"""The neutral request, for an Anthropic provider."""
+"""Renders the neutral request for an Anthropic provider."""
 
 from sseproxy.core.jsontext import Json, present
 from sseproxy.core.model import JSON_ONLY, Call, Media, Message, Part, Request, Result, Thinking, Tool, WebSearch

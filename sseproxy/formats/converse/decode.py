@@ -1,18 +1,16 @@
-"""A Converse reply, into neutral blocks.
-
-What each event of a Converse reply means, and its usage.
-"""
+"""Reads a Converse reply: what each event means, its neutral blocks and its usage."""
 
 from base64 import b64decode, b64encode
 
 from sseproxy.core.jsontext import Json, as_text
 from sseproxy.core.model import Call, Text, Thinking
 from sseproxy.core.record import Tokens
-from sseproxy.formats.billing import billing_of
 from sseproxy.formats.interfaces import Classifier, Decoder, Signal, count
-from sseproxy.formats.reasons import BEDROCK
+from sseproxy.formats.outcome import BEDROCK, billing_of
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.sources import source_of
+
+_MEDIA = ("image", "audio", "video", "document")
 
 
 class ConverseClassifier(Classifier):
@@ -20,28 +18,28 @@ class ConverseClassifier(Classifier):
 
     def __init__(self, choices: int) -> None:
         super().__init__(choices)
-        self._said = Signal.OUTPUT
+        self._output_signal = Signal.OUTPUT
 
     def frame(self, data: Json) -> Signal:
         if "contentBlockDelta" in data:
-            return self._said if any(data["contentBlockDelta"]["delta"].values()) else Signal.OPENING
+            return self._output_signal if any(data["contentBlockDelta"]["delta"].values()) else Signal.OPENING
         if "contentBlockStart" in data:
             start = data["contentBlockStart"].get("start") or {}
-            self.calling |= is_clients_call(start)
-            return self._said if start else Signal.OPENING
+            self.calling |= is_client_call(start)
+            return self._output_signal if start else Signal.OPENING
         if "messageStop" in data and data["messageStop"].get("stopReason"):
-            self._said = Signal.MORE
+            self._output_signal = Signal.MORE
             return Signal.LAST if self.tokens else Signal.FINISH
         if "metadata" in data:
             self._count(data["metadata"])
-            return Signal.LAST if self._said is Signal.MORE else Signal.OPENING
+            return Signal.LAST if self._output_signal is Signal.MORE else Signal.OPENING
         return Signal.ERROR if data.get("error") else Signal.OPENING
 
     def body(self, data: Json) -> Signal:
         self._count(data)
         if not (data.get("stopReason") and "output" in data):
             return Signal.END
-        self.calling = any(map(is_clients_call, blocks_of(data)))
+        self.calling = any(map(is_client_call, blocks_of(data)))
         return Signal.LAST
 
     def _count(self, metadata: Json) -> None:
@@ -56,24 +54,12 @@ class ConverseClassifier(Classifier):
             self.billing = billing_of(None, {"cache_write_1h_tokens": for_an_hour}, service_tier=tier)
 
 
-def is_clients_call(block: Json) -> bool:
-    """Nova also reports the calls that it makes and answers itself."""
-    return "toolUse" in block and block["toolUse"].get("type") != "server_tool_use"
-
-
-def blocks_of(body: Json) -> list[Json]:
-    return (body["output"].get("message") or {}).get("content") or []
-
-
-_MEDIA = ("image", "audio", "video", "document")
-
-
 class ConverseDecoder(Decoder):
     """Only a tool call announces its block. Text and reasoning just begin, so blocks are keyed by index and kind."""
 
     def __init__(self, out: Sequencer) -> None:
         super().__init__(out)
-        self._servers_calls: set[int] = set()
+        self._server_calls: set[int] = set()
 
     def frame(self, data: Json) -> None:
         if event := data.get("contentBlockDelta"):
@@ -96,16 +82,16 @@ class ConverseDecoder(Decoder):
             self._close(index)
 
     def _start(self, index: int, start: Json) -> None:
-        if is_clients_call(start):
+        if is_client_call(start):
             use = start["toolUse"]
             self.out.open((index, Call), Call(id=use.get("toolUseId") or "", name=use["name"]))
         elif "toolUse" in start:
-            self._servers_calls.add(index)
+            self._server_calls.add(index)
             self.out.drop("server_tool_use")
 
     def _delta(self, index: int, delta: Json) -> None:
         for kind, value in delta.items():
-            if not value or index in self._servers_calls:
+            if not value or index in self._server_calls:
                 continue
             if kind == "text":
                 self._text(index, value)
@@ -146,6 +132,15 @@ class ConverseDecoder(Decoder):
     def _close(self, index: int) -> None:
         for kind in (Thinking, Text, Call):
             self.out.close((index, kind))
+
+
+def is_client_call(block: Json) -> bool:
+    """Nova also reports the calls that it makes and answers itself."""
+    return "toolUse" in block and block["toolUse"].get("type") != "server_tool_use"
+
+
+def blocks_of(body: Json) -> list[Json]:
+    return (body["output"].get("message") or {}).get("content") or []
 
 
 def _as_deltas(block: Json) -> list[Json]:

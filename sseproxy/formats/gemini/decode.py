@@ -1,9 +1,4 @@
-"""A Gemini reply, into neutral blocks.
-
-Gemini's usage, as tokens and as what else bears on the price.
-
-What each frame of a Gemini reply means.
-"""
+"""Reads a Gemini reply: what each frame means, its neutral blocks and its usage."""
 
 from collections import Counter
 from typing import Any
@@ -11,11 +6,10 @@ from typing import Any
 from sseproxy.core.errors import bad_answer
 from sseproxy.core.events import Finish
 from sseproxy.core.jsontext import Json, as_text, present, without
-from sseproxy.core.model import Call, Source, Text, Thinking
+from sseproxy.core.model import Call, Text, Thinking, WebSource
 from sseproxy.core.record import Billing, Tokens
-from sseproxy.formats.billing import billing_of
 from sseproxy.formats.interfaces import Classifier, Decoder, Signal, count
-from sseproxy.formats.reasons import GEMINI, breakdown
+from sseproxy.formats.outcome import GEMINI, billing_of, breakdown
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.sources import source_of
 
@@ -28,26 +22,6 @@ _DETAILS = {
 }
 _TRAFFIC = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}  # Vertex's names for the tiers
 _ONE_FEE_FOR_ALL_QUERIES = ("gemini-1", "gemini-2")
-
-
-def read_tokens(usage: Json) -> Tokens:
-    thoughts = count(usage, "thoughtsTokenCount")
-    return Tokens(
-        input=count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
-        output=count(usage, "candidatesTokenCount") + thoughts,
-        cached=count(usage, "cachedContentTokenCount"),
-        reasoning=thoughts,
-    )
-
-
-def read_billing(usage: Json, model: Any, queries: int) -> Billing:
-    units = Counter(web_searches=min(queries, 1) if str(model).startswith(_ONE_FEE_FOR_ALL_QUERIES) else queries)
-    for name, unit in _DETAILS.items():
-        for detail in usage[name] if isinstance(usage.get(name), list) else ():
-            if isinstance(detail, dict) and (medium := _MEDIA.get(str(detail.get("modality")))):
-                units[unit.format(medium)] += count(detail, "tokenCount")
-    tier = usage.get("serviceTier") or _TRAFFIC.get(str(usage.get("trafficType")))
-    return billing_of(model, dict(units), service_tier=tier)
 
 
 class GeminiClassifier(Classifier):
@@ -83,11 +57,11 @@ class GeminiClassifier(Classifier):
         return Signal.END if signal is Signal.OPENING else Signal.LAST
 
     def _candidates(self, data: Json) -> Signal:
-        said = more = False
+        has_output = more = False
         for candidate in filter(None, data.get("candidates") or ()):
             index = candidate.get("index") or 0
             for part in filter(None, (candidate.get("content") or {}).get("parts") or ()):
-                said = said or any(part.values())
+                has_output = has_output or any(part.values())
                 if part.get("functionCall"):
                     self.calling = True
                 if index in self._finished and any(part.get(kind) for kind in ("text", "functionCall", "inlineData")):
@@ -97,25 +71,15 @@ class GeminiClassifier(Classifier):
             if reason := finish_reason(candidate):
                 self._finished.add(index)
                 self._open.discard(index)
-                self._finish, said = data, True
+                self._finish, has_output = data, True
                 self.breakdown = self.breakdown or breakdown(GEMINI, reason)
             elif index not in self._finished:
                 self._open.add(index)
-        if not said:
+        if not has_output:
             return Signal.OPENING
         if self._open or len(self._finished) < self.choices:
             return Signal.OUTPUT
         return Signal.MORE if more else Signal.FINISH
-
-
-def unwrapped(data: Json) -> Json:
-    """A reply without its Cloud Code envelope, if it has one."""
-    return data["response"] if isinstance(data.get("response"), dict) else data
-
-
-def finish_reason(candidate: Json) -> str | None:
-    reason = candidate.get("finishReason")
-    return None if reason == "FINISH_REASON_UNSPECIFIED" else reason
 
 
 class GeminiDecoder(Decoder):
@@ -123,7 +87,7 @@ class GeminiDecoder(Decoder):
         super().__init__(out)
         self._native: Json = {"top": {}, "candidate": {}}
         self._queries: dict[str, None] = {}
-        self._sources: list[Source | None] = []
+        self._sources: list[WebSource | None] = []
 
     def frame(self, data: Json) -> None:
         data = unwrapped(data)
@@ -196,3 +160,33 @@ class GeminiDecoder(Decoder):
             self.out.close(Thinking)
         else:
             self.out.whole(Thinking(signature=signature))
+
+
+def read_tokens(usage: Json) -> Tokens:
+    thoughts = count(usage, "thoughtsTokenCount")
+    return Tokens(
+        input=count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
+        output=count(usage, "candidatesTokenCount") + thoughts,
+        cached=count(usage, "cachedContentTokenCount"),
+        reasoning=thoughts,
+    )
+
+
+def read_billing(usage: Json, model: Any, queries: int) -> Billing:
+    units = Counter(web_searches=min(queries, 1) if str(model).startswith(_ONE_FEE_FOR_ALL_QUERIES) else queries)
+    for name, unit in _DETAILS.items():
+        for detail in usage[name] if isinstance(usage.get(name), list) else ():
+            if isinstance(detail, dict) and (medium := _MEDIA.get(str(detail.get("modality")))):
+                units[unit.format(medium)] += count(detail, "tokenCount")
+    tier = usage.get("serviceTier") or _TRAFFIC.get(str(usage.get("trafficType")))
+    return billing_of(model, dict(units), service_tier=tier)
+
+
+def unwrapped(data: Json) -> Json:
+    """A reply without its Cloud Code envelope, if it has one."""
+    return data["response"] if isinstance(data.get("response"), dict) else data
+
+
+def finish_reason(candidate: Json) -> str | None:
+    reason = candidate.get("finishReason")
+    return None if reason == "FINISH_REASON_UNSPECIFIED" else reason

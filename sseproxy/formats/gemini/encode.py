@@ -1,7 +1,4 @@
-"""A reply for a client of the Gemini family, as events or as a streamed JSON array.
-
-Going on with a Gemini stream that was cut.
-"""
+"""Writes a reply for a Gemini client, as events or as a streamed JSON array, and continues one that was cut."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +27,7 @@ class GeminiWriter(Writer):
         self._head: Json = {}
         self._part = Part()
         self._thoughts: list[Thinking] = []  # their envelope goes on the next part
-        self._said: list[Part] = []  # texts and searches
+        self._grounding_parts: list[Part] = []  # texts and searches
 
     def forward(self, frame: Frame, data: Json | None) -> bytes:
         """Google's SDKs crash on a comment, so none gets through."""
@@ -92,7 +89,7 @@ class GeminiWriter(Writer):
 
     def _ended(self, part: Part) -> list[Json]:
         if isinstance(part, Text | Search):
-            self._said.append(part)
+            self._grounding_parts.append(part)
         elif isinstance(part, Thinking) and part.issuer:
             self._thoughts.append(part)
         elif isinstance(part, Call) and part.input is not None:
@@ -101,7 +98,8 @@ class GeminiWriter(Writer):
 
     def _signed(self, part: Json) -> Json:
         if self._thoughts:
-            part["thoughtSignature"], self._thoughts = seal(*self._thoughts), []
+            part["thoughtSignature"] = seal(*self._thoughts)
+            self._thoughts = []
         return part
 
     def _chunk(self, parts: list[Json]) -> Json:
@@ -112,7 +110,9 @@ class GeminiWriter(Writer):
             parts.append(self._signed({"text": ""}))
         native = finish.extra or {}
         chunk = self._chunk(parts)
-        outcome = present(finishReason=_REASONS[finish.plain_reason], groundingMetadata=_grounding(self._said))
+        outcome = present(
+            finishReason=_REASONS[finish.plain_reason], groundingMetadata=_grounding(self._grounding_parts)
+        )
         chunk["candidates"][0] |= outcome | native.get("candidate", {})
         if tokens := finish.tokens:
             chunk["usageMetadata"] = present(
@@ -132,28 +132,9 @@ class GeminiWriter(Writer):
     def _frame(self, line: bytes) -> bytes:
         if not self.asked.array:
             return b"data: %b\n\n" % line
-        lead, self._begun = b",\r\n" if self._begun else b"[", True
+        lead = b",\r\n" if self._begun else b"["
+        self._begun = True
         return b"%b%b\n" % (lead, line)
-
-
-def _grounding(said: list[Part]) -> Json | None:
-    grounding = Grounding(said)
-    if not (grounding.sources or grounding.queries):
-        return None
-    numbers = {url: number for number, url in enumerate(grounding.sources)}
-    supports = []
-    for citation in grounding.citations:
-        if quote := grounding.text[citation.start : citation.end]:
-            start = _size(grounding.text[: citation.start])
-            segment = {"startIndex": start, "endIndex": start + _size(quote), "text": quote}
-            supports.append({"segment": segment, "groundingChunkIndices": [numbers[citation.source.url]]})
-    chunks = [{"web": {"uri": each.url, "title": each.title or each.url}} for each in grounding.sources.values()]
-    return {"webSearchQueries": grounding.queries, "groundingChunks": chunks, "groundingSupports": supports}
-
-
-def _size(text: str) -> int:
-    """Gemini counts in bytes."""
-    return len(text.encode(errors="surrogatepass"))
 
 
 class GeminiSplicer(Splicer):
@@ -177,7 +158,7 @@ class GeminiSplicer(Splicer):
         parts = [part for candidate in data.get("candidates") or () for part in candidate["content"]["parts"]]
         if not self._has_called and (call := next((part for part in parts if "functionCall" in part), None)):
             self._has_called = True
-            call.setdefault("thoughtSignature", CUT_SHORT)  # Gemini wants one back, and gets its own stand-in for this
+            call.setdefault("thoughtSignature", CUT_SHORT)  # Gemini demands a signature on the first call
         return [data | self._head]
 
     @staticmethod
@@ -200,6 +181,26 @@ class GeminiSplicer(Splicer):
         if limit := (config := _section(fields, "generationConfig")).get("maxOutputTokens"):
             config = config | {"maxOutputTokens": lowered(limit, used)}
         return {"contents": contents, "generation_config": None, "generationConfig": config or None}
+
+
+def _grounding(parts: list[Part]) -> Json | None:
+    grounding = Grounding(parts)
+    if not (grounding.sources or grounding.queries):
+        return None
+    numbers = {url: number for number, url in enumerate(grounding.sources)}
+    supports = []
+    for citation in grounding.citations:
+        if quote := grounding.text[citation.start : citation.end]:
+            start = _byte_length(grounding.text[: citation.start])
+            segment = {"startIndex": start, "endIndex": start + _byte_length(quote), "text": quote}
+            supports.append({"segment": segment, "groundingChunkIndices": [numbers[citation.source.url]]})
+    chunks = [{"web": {"uri": each.url, "title": each.title or each.url}} for each in grounding.sources.values()]
+    return {"webSearchQueries": grounding.queries, "groundingChunks": chunks, "groundingSupports": supports}
+
+
+def _byte_length(text: str) -> int:
+    """Gemini counts in bytes."""
+    return len(text.encode(errors="surrogatepass"))
 
 
 def _section(fields: Mapping[str, Any], name: str) -> Json:

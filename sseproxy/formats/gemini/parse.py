@@ -1,4 +1,4 @@
-"""A Gemini request, into the neutral model."""
+"""Parses a Gemini request into the neutral model."""
 
 from __future__ import annotations
 
@@ -183,9 +183,9 @@ def _output(request: Request, config: _Generation) -> None:
     schema = either_schema(config.response_json_schema, config.response_schema)
     if given := config.response_format:
         field = "generationConfig.responseFormat"
-        if not (
-            text := next((each.text for each in (given if isinstance(given, list) else [given]) if each.text), None)
-        ):
+        formats = given if isinstance(given, list) else [given]
+        text = next((each.text for each in formats if each.text), None)
+        if not text:
             raise untranslatable(field, "without text")
         mime, schema = text.mime_type or mime, either_schema(text.schema, None) or schema
     spelled = (mime or "text/plain").lower().replace("_", "/")  # `responseFormat` has APPLICATION_JSON
@@ -229,7 +229,8 @@ class _History:
     def _part(self, part: _Part, where: str) -> list[Part]:
         if call := part.function_call:
             self._calls += 1
-            self._waiting[call.name].append(call_id := call.id or f"call_{self._calls}")
+            call_id = call.id or f"call_{self._calls}"
+            self._waiting[call.name].append(call_id)
             return [Call(id=call_id, name=call.name, text=as_text(call.args or {}))]
         if part.function_response:
             return [self._result(part.function_response, f"{where}.functionResponse")]

@@ -1,4 +1,4 @@
-"""The neutral request, for a provider of the Gemini family."""
+"""Renders the neutral request for a provider of the Gemini family."""
 
 from sseproxy.core.jsontext import Json, present
 from sseproxy.core.model import EFFORT_BUDGETS, Call, Media, Message, Part, Request, Result, Thinking, Tool, text_of

@@ -1,9 +1,4 @@
-"""A Chat Completions reply, into neutral blocks.
-
-Gathers, chunk by chunk, the fields of a Chat Completions reply that have no neutral form.
-
-Some Chat servers send a call's arguments so far in every delta, all of them again at the end, or `{}` first.
-"""
+"""Decodes a Chat Completions reply into neutral blocks."""
 
 from typing import Any
 
@@ -13,94 +8,12 @@ from sseproxy.core.jsontext import Json, as_object, as_text, without
 from sseproxy.core.model import Call, Refusal, Text, Thinking
 from sseproxy.formats.interfaces import Decoder
 from sseproxy.formats.openai.classify import REASONING_FIELDS, finish_reason
+from sseproxy.formats.outcome import CHAT, meaning
 from sseproxy.formats.reading import is_filled
-from sseproxy.formats.reasons import CHAT, meaning
 from sseproxy.formats.sequencer import ObjectWatch, Sequencer
 from sseproxy.formats.sources import cite_annotation, source_of
 
 _GROWING = ("text", "summary", "data", "transcript", "arguments")  # strings that arrive in pieces
-
-
-class _Pieces(list[str]):
-    """A string that is still growing. Adding to a real one would copy it for each chunk."""
-
-
-def merge(into: Json, piece: Json) -> None:
-    for name, value in piece.items():
-        before = into.get(name)
-        if name in _GROWING and isinstance(value, str) and isinstance(before, str):
-            into[name] = _Pieces((before, value))
-        elif isinstance(value, str) and isinstance(before, _Pieces):
-            before.append(value)
-        elif isinstance(value, dict) and isinstance(before, dict):
-            merge(before, value)
-        elif isinstance(value, list) and type(before) is list:
-            _extend(before, value)
-        elif value or not before:
-            into[name] = value
-
-
-def joined(value: Any) -> Any:
-    """What `merge` gathered, as plain JSON."""
-    if isinstance(value, _Pieces):
-        return "".join(value)
-    if isinstance(value, list):
-        return list(map(joined, value))
-    return {name: joined(each) for name, each in value.items()} if isinstance(value, dict) else value
-
-
-def _extend(items: list[Any], more: list[Any]) -> None:
-    for item in more:
-        last = items[-1] if items and isinstance(items[-1], dict) and isinstance(item, dict) else {}
-        if last.get("type") in ("reasoning.text", "reasoning.summary") and all(
-            last.get(name) == item.get(name) for name in ("type", "index")
-        ):
-            merge(last, item)
-        else:
-            items.append(item)
-
-
-class ArgumentPieces:
-    """A piece that looks like a repeat may be none, as in `{"a":` `{"a":1}}`. So from there on, all waits."""
-
-    def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self._joined = ObjectWatch(self._pieces)
-        self._sent = self._sent_length = 0  # pieces, characters
-        self.repeated = False
-
-    def add(self, piece: str) -> str:
-        """What of it can go out now."""
-        if not piece:
-            return ""
-        waits = self._sent < len(self._pieces) or (self._begins_again(piece) if self._sent else piece == "{}")
-        self._pieces.append(piece)
-        if waits:
-            return ""
-        self._sent, self._sent_length = self._sent + 1, self._sent_length + len(piece)
-        return piece
-
-    def is_whole(self) -> bool:
-        waiting = self._sent < len(self._pieces)
-        return self._joined.value() is not None or (waiting and self._is_all(self._pieces[-1]))
-
-    def rest(self) -> str:
-        """What has waited, without the repeats if that alone makes a JSON object."""
-        waiting = self._pieces[self._sent :]
-        rest = "".join(waiting)
-        if waiting and self._joined.value() is None:
-            readings = [waiting[-1]] if self._sent else [waiting[-1], rest.removeprefix("{}")]
-            if whole := next(filter(self._is_all, readings), None):
-                self.repeated, rest = True, whole[self._sent_length :]
-        self._sent, self._sent_length = len(self._pieces), self._sent_length + sum(map(len, waiting))
-        return rest
-
-    def _begins_again(self, piece: str) -> bool:
-        return len(piece) >= self._sent_length and piece.startswith("".join(self._pieces[: self._sent]))
-
-    def _is_all(self, text: str) -> bool:
-        return self._begins_again(text) and as_object(text) is not None
-
 
 _NEUTRAL = ("role", "content", "refusal", "tool_calls", *REASONING_FIELDS)
 _THOUGHT_TEXTS = ("thinking", "text", "summary", "content")  # where an object that holds reasoning has its words
@@ -135,14 +48,14 @@ class ChatDecoder(Decoder):
             self.out.whole(Thinking(signature=as_text({"reasoning_details": details})))
         return super().end()
 
-    def _read(self, data: Json, usual: str, other: str) -> None:
+    def _read(self, data: Json, expected: str, other: str) -> None:
         """Some servers fill in both `delta` and `message`, and some the wrong one."""
         if not self.out.started and data.get("id"):
             self.out.start(data["id"], data.get("model"))
         for choice in filter(None, data.get("choices") or ()):
             if choice.get("index"):
                 raise bad_answer("sent several choices, which cannot be rebuilt as one reply")
-            field = other if choice.get(usual) is None else usual
+            field = other if choice.get(expected) is None else expected
             message = choice.get(field) or {}
             if len(message) == 1 and type(content := message.get("content")) is str and content:
                 self.out.write(Text, content)
@@ -169,15 +82,15 @@ class ChatDecoder(Decoder):
     def _message(self, message: Json, whole: bool) -> None:
         field = next((name for name in REASONING_FIELDS if message.get(name)), "reasoning_content")
         if (thought := message.get(field)) or self.out.same_format:
-            self._think(_words(thought), field, came=thought is not None)
+            self._think(_reasoning_text(thought), field, came=thought is not None)
         else:
             others = message.get("reasoning_details") or message.get("thinking_blocks")
-            self._think(_words(others), field, came=thought is not None)
+            self._think(_reasoning_text(others), field, came=thought is not None)
         content = message.get("content")
         parts: list[Json] = [{"text": content}] if isinstance(content, str) else content or []
         for part in filter(None, parts):
             if part.get("type") in ("thinking", "reasoning"):  # Mistral, Databricks
-                self._think(_words(part), field, came=True)
+                self._think(_reasoning_text(part), field, came=True)
             elif part.get("text"):
                 self.out.write(Text, part["text"])
         if message.get("refusal"):
@@ -260,10 +173,98 @@ class ChatDecoder(Decoder):
         return key
 
 
-def _words(thought: Any) -> str:
+def _reasoning_text(thought: Any) -> str:
     """Reasoning comes as a string, as an object, or as a list of either."""
     if isinstance(thought, list):
-        return "".join(map(_words, thought))
+        return "".join(map(_reasoning_text, thought))
     if isinstance(thought, dict):
-        return _words(next(filter(None, map(thought.get, _THOUGHT_TEXTS)), None))
+        return _reasoning_text(next(filter(None, map(thought.get, _THOUGHT_TEXTS)), None))
     return thought if isinstance(thought, str) else ""
+
+
+class ArgumentPieces:
+    """Drops repeats from a call's arguments.
+
+    Some servers send the arguments so far in every delta, all of them again at the end, or `{}` first. A piece that
+    looks like a repeat may be none, as in `{"a":` `{"a":1}}`, so it and all later pieces wait for the call's end.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._joined = ObjectWatch(self._pieces)
+        self._sent = self._sent_length = 0  # pieces, characters
+        self.repeated = False
+
+    def add(self, piece: str) -> str:
+        """Returns the piece if it can go out now, and otherwise an empty string."""
+        if not piece:
+            return ""
+        waits = self._sent < len(self._pieces) or (self._begins_again(piece) if self._sent else piece == "{}")
+        self._pieces.append(piece)
+        if waits:
+            return ""
+        self._sent += 1
+        self._sent_length += len(piece)
+        return piece
+
+    def is_whole(self) -> bool:
+        waiting = self._sent < len(self._pieces)
+        return self._joined.value() is not None or (waiting and self._is_whole_repeat(self._pieces[-1]))
+
+    def rest(self) -> str:
+        """Returns the pieces that have waited, without the repeats if only that makes a JSON object."""
+        waiting = self._pieces[self._sent :]
+        rest = "".join(waiting)
+        if waiting and self._joined.value() is None:
+            readings = [waiting[-1]] if self._sent else [waiting[-1], rest.removeprefix("{}")]
+            if whole := next(filter(self._is_whole_repeat, readings), None):
+                self.repeated, rest = True, whole[self._sent_length :]
+        self._sent = len(self._pieces)
+        self._sent_length += sum(map(len, waiting))
+        return rest
+
+    def _begins_again(self, piece: str) -> bool:
+        return len(piece) >= self._sent_length and piece.startswith("".join(self._pieces[: self._sent]))
+
+    def _is_whole_repeat(self, text: str) -> bool:
+        return self._begins_again(text) and as_object(text) is not None
+
+
+class _Pieces(list[str]):
+    """A string that is still growing. Adding to a real one would copy it for each chunk."""
+
+
+def merge(into: Json, piece: Json) -> None:
+    """Gathers, chunk by chunk, the fields that have no neutral form."""
+    for name, value in piece.items():
+        before = into.get(name)
+        if name in _GROWING and isinstance(value, str) and isinstance(before, str):
+            into[name] = _Pieces((before, value))
+        elif isinstance(value, str) and isinstance(before, _Pieces):
+            before.append(value)
+        elif isinstance(value, dict) and isinstance(before, dict):
+            merge(before, value)
+        elif isinstance(value, list) and type(before) is list:
+            _extend(before, value)
+        elif value or not before:
+            into[name] = value
+
+
+def joined(value: Any) -> Any:
+    """What `merge` gathered, as plain JSON."""
+    if isinstance(value, _Pieces):
+        return "".join(value)
+    if isinstance(value, list):
+        return list(map(joined, value))
+    return {name: joined(each) for name, each in value.items()} if isinstance(value, dict) else value
+
+
+def _extend(items: list[Any], more: list[Any]) -> None:
+    for item in more:
+        last = items[-1] if items and isinstance(items[-1], dict) and isinstance(item, dict) else {}
+        if last.get("type") in ("reasoning.text", "reasoning.summary") and all(
+            last.get(name) == item.get(name) for name in ("type", "index")
+        ):
+            merge(last, item)
+        else:
+            items.append(item)

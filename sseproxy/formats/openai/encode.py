@@ -1,7 +1,4 @@
-"""A reply for a Chat Completions client.
-
-Going on with a Chat Completions stream that was cut.
-"""
+"""Writes a reply for a Chat Completions client, and continues one that was cut."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +17,10 @@ from sseproxy.framing.frame import Frame
 TERMINATOR = b"data: [DONE]\n\n"
 _REASONS = {"stop": "stop", "length": "length", "tools": "tool_calls", "filtered": "content_filter"}
 
+_REASONING = ("reasoning_content", "reasoning", "reasoning_text")
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_OTHER_OUTPUT = ("refusal", "tool_calls", "function_call", "audio", "images", "annotations", "executed_tools")
+
 
 class ChatWriter(Writer):
     def __init__(self, wire: Wire, asked: ClientRequest) -> None:
@@ -27,8 +28,8 @@ class ChatWriter(Writer):
         self._head: Json = {}
         self._part = Part()
         self._calls = self._thoughts = 0
-        self._lead = b""  # a chunk, up to its delta
-        self._said: list[Part] = []  # texts and searches
+        self._chunk_prefix = b""  # a chunk, up to its delta
+        self._grounding_parts: list[Part] = []  # texts and searches
 
     def forward(self, frame: Frame, data: Json | None) -> bytes:
         if not self.asked.wants_usage and data and data.get("usage") and not data.get("choices"):
@@ -42,7 +43,7 @@ class ChatWriter(Writer):
             return self._chunk({_field(self._part): event.text})
         if isinstance(event, Start):
             self._head = self._heading(event, "chat.completion.chunk")
-            self._lead = b'data: %b,"choices":[{"index":0,"delta":' % dumps(self._head)[:-1]
+            self._chunk_prefix = b'data: %b,"choices":[{"index":0,"delta":' % dumps(self._head)[:-1]
             return self._chunk({"role": "assistant", "content": ""})
         part = event.part
         if isinstance(event, BlockStart):
@@ -51,7 +52,7 @@ class ChatWriter(Writer):
                 self._calls += 1
                 return self._chunk({"tool_calls": [{"index": self._calls - 1, **_call(part, "")}]})
         elif isinstance(part, Text | Search):
-            self._said.append(part)
+            self._grounding_parts.append(part)
         elif isinstance(part, Thinking) and part.issuer:
             self._thoughts += 1
             return self._chunk({"reasoning_details": [_detail(part, self._thoughts - 1)]})
@@ -60,7 +61,7 @@ class ChatWriter(Writer):
     def finish(self, finish: Finish) -> bytes:
         native = finish.extra or {}
         head = self._head | without(native.get("top", {}), "usage")
-        delta = present(annotations=_annotations(self._said) or None) | native.get("message", {})
+        delta = present(annotations=_annotations(self._grounding_parts) or None) | native.get("message", {})
         chunks = [head | {"choices": [_choice(finish, "delta", delta)]}]
         if self.asked.wants_usage and (usage := _usage(finish)):
             chunks.append(head | {"choices": [], **usage})
@@ -104,60 +105,7 @@ class ChatWriter(Writer):
         return {"id": start.id or f"chatcmpl-{asked.id}", "object": kind, "created": asked.created, "model": model}
 
     def _chunk(self, delta: Json) -> bytes:
-        return b'%b%b,"finish_reason":null}]}\n\n' % (self._lead, dumps(delta))
-
-
-def _field(part: Part) -> str:
-    if isinstance(part, Thinking):
-        return str((part.extra or {}).get("field", "reasoning_content"))
-    return "refusal" if isinstance(part, Refusal) else "content"
-
-
-def _piece(call: Call, text: str, **name: str) -> Json:
-    return {"custom": {**name, "input": text}} if call.custom else {"function": {**name, "arguments": text}}
-
-
-def _call(call: Call, text: str) -> Json:
-    kind = "custom" if call.custom else "function"
-    return {"id": call.id, "type": kind, **_piece(call, text, name=call.name), **(call.extra or {})}
-
-
-def _detail(thought: Thinking, index: int) -> Json:
-    """OpenRouter's field for opaque reasoning, which clients that know it send back."""
-    return {"type": "reasoning.encrypted", "data": seal(thought), "format": "unknown", "index": index}
-
-
-def _choice(finish: Finish, key: str, message: Json) -> Json:
-    native = (finish.extra or {}).get("choice", {})
-    return {"index": 0, key: message, "logprobs": None, "finish_reason": _REASONS[finish.reason], **native}
-
-
-def _annotations(parts: list[Part]) -> list[Json]:
-    """The format has no other place for a source, so one that the text does not cite is given for no characters."""
-    grounding = Grounding(parts)
-    cited = {citation.source.url for citation in grounding.citations}
-    others = [Citation(source, 0, 0) for url, source in grounding.sources.items() if url not in cited]
-    return [{"type": "url_citation", "url_citation": annotation_fields(each)} for each in grounding.citations + others]
-
-
-def _usage(finish: Finish) -> Json:
-    if native := (finish.extra or {}).get("top", {}).get("usage"):
-        return {"usage": native}
-    if not (tokens := finish.tokens):
-        return {}
-    usage = {
-        "prompt_tokens": tokens.input,
-        "completion_tokens": tokens.output,
-        "total_tokens": tokens.input + tokens.output,
-        "prompt_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": tokens.cache_write},
-        "completion_tokens_details": {"reasoning_tokens": tokens.reasoning},
-    }
-    return {"usage": usage}
-
-
-_REASONING = ("reasoning_content", "reasoning", "reasoning_text")
-_LIMITS = ("max_tokens", "max_completion_tokens")
-_OTHER_OUTPUT = ("refusal", "tool_calls", "function_call", "audio", "images", "annotations", "executed_tools")
+        return b'%b%b,"finish_reason":null}]}\n\n' % (self._chunk_prefix, dumps(delta))
 
 
 class ChatSplicer(Splicer):
@@ -213,3 +161,51 @@ class ChatSplicer(Splicer):
             messages[-1:] = without(messages[-1], "prefix", "partial"), {"role": "user", "content": instruction}
             changed |= {"continue_final_message": None, "add_generation_prompt": None}
         return changed | {"messages": messages}
+
+
+def _field(part: Part) -> str:
+    if isinstance(part, Thinking):
+        return str((part.extra or {}).get("field", "reasoning_content"))
+    return "refusal" if isinstance(part, Refusal) else "content"
+
+
+def _piece(call: Call, text: str, **name: str) -> Json:
+    return {"custom": {**name, "input": text}} if call.custom else {"function": {**name, "arguments": text}}
+
+
+def _call(call: Call, text: str) -> Json:
+    kind = "custom" if call.custom else "function"
+    return {"id": call.id, "type": kind, **_piece(call, text, name=call.name), **(call.extra or {})}
+
+
+def _detail(thought: Thinking, index: int) -> Json:
+    """OpenRouter's field for opaque reasoning, which clients that know it send back."""
+    return {"type": "reasoning.encrypted", "data": seal(thought), "format": "unknown", "index": index}
+
+
+def _choice(finish: Finish, key: str, message: Json) -> Json:
+    native = (finish.extra or {}).get("choice", {})
+    return {"index": 0, key: message, "logprobs": None, "finish_reason": _REASONS[finish.reason], **native}
+
+
+def _annotations(parts: list[Part]) -> list[Json]:
+    """Gives a source that the text does not cite an empty range, since the format has no other place for it."""
+    grounding = Grounding(parts)
+    cited = {citation.source.url for citation in grounding.citations}
+    others = [Citation(source, 0, 0) for url, source in grounding.sources.items() if url not in cited]
+    return [{"type": "url_citation", "url_citation": annotation_fields(each)} for each in grounding.citations + others]
+
+
+def _usage(finish: Finish) -> Json:
+    if native := (finish.extra or {}).get("top", {}).get("usage"):
+        return {"usage": native}
+    if not (tokens := finish.tokens):
+        return {}
+    usage = {
+        "prompt_tokens": tokens.input,
+        "completion_tokens": tokens.output,
+        "total_tokens": tokens.input + tokens.output,
+        "prompt_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": tokens.cache_write},
+        "completion_tokens_details": {"reasoning_tokens": tokens.reasoning},
+    }
+    return {"usage": usage}

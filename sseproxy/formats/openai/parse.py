@@ -1,4 +1,4 @@
-"""A Chat Completions request, into the neutral model.
+"""Parses a Chat Completions request into the neutral model.
 
 Cursor and LiteLLM's users mix in Anthropic's and Responses' spellings of tools, blocks and settings.
 """
@@ -40,7 +40,7 @@ from sseproxy.formats.reading import (
     untranslatable,
 )
 
-_REFUSED = ("functions", "function_call", "logit_bias")  # calls would have to return in the first two's older shape
+_REFUSED = ("functions", "function_call", "logit_bias")  # the first two need replies in an older shape
 _ANTHROPIC_BLOCKS = frozenset(("tool_use", "tool_result", "image", "document", "redacted_thinking"))
 
 
@@ -135,7 +135,7 @@ class _Format(Schema):
 
 
 class _Reasoning(Struct):
-    """OpenRouter's."""
+    """OpenRouter's setting for reasoning."""
 
     effort: str | None = None
     max_tokens: int | None = None

@@ -1,4 +1,4 @@
-"""The neutral request, for a Chat Completions provider."""
+"""Renders the neutral request for a Chat Completions provider."""
 
 from itertools import groupby
 
@@ -74,11 +74,9 @@ def json_schema(request: Request, output: JsonOutput) -> Json:
 def _response_format(request: Request) -> Json | None:
     if not (output := request.json_output):
         return None
-    return (
-        {"type": "json_schema", "json_schema": json_schema(request, output)}
-        if output.schema
-        else {"type": "json_object"}
-    )
+    if output.schema:
+        return {"type": "json_schema", "json_schema": json_schema(request, output)}
+    return {"type": "json_object"}
 
 
 def _tool(tool: Tool, marks: bool) -> Json:
@@ -148,7 +146,7 @@ def _part(part: Part) -> Json:
         return {"type": "file", "file": {"filename": part.name or "document.pdf", "file_data": part.link}}
     if part.data and part.mime in _AUDIO:
         return {"type": "input_audio", "input_audio": {"data": part.data, "format": _AUDIO[part.mime]}}
-    raise untranslatable(part.field, part.mime + " by URL" * bool(part.url))
+    raise untranslatable(part.field, f"{part.mime} by URL" if part.url else part.mime)
 
 
 def _assistant(message: Message, to: Destination) -> list[Json]:

@@ -1,7 +1,4 @@
-"""A Responses reply, into neutral blocks.
-
-What each frame of a Responses reply means.
-"""
+"""Reads a Responses reply: what each frame means, and its neutral blocks."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +9,7 @@ from sseproxy.core.jsontext import Json, as_object, as_text
 from sseproxy.core.model import Call, Part, Refusal, Text, Thinking
 from sseproxy.formats.interfaces import Classifier, Decoder, Signal
 from sseproxy.formats.openai.classify import read_usage
-from sseproxy.formats.reasons import INCOMPLETE, meaning
+from sseproxy.formats.outcome import INCOMPLETE, meaning
 from sseproxy.formats.responses.encode import check_item
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.sources import cite_annotation, source_of
@@ -22,6 +19,18 @@ _CLIENT_CALLS = frozenset(
     ("function_call", "custom_tool_call", "computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 )
 ENDINGS = frozenset(("response.completed", "response.incomplete", "response.failed"))
+
+_DELTAS: dict[str, type[Part]] = {
+    "response.output_text.delta": Text,
+    "response.refusal.delta": Refusal,
+    "response.reasoning_summary_text.delta": Thinking,
+    "response.reasoning_text.delta": Thinking,
+    "response.reasoning.delta": Thinking,
+    "response.reasoning_summary.delta": Thinking,
+    "response.function_call_arguments.delta": Call,
+    "response.custom_tool_call_input.delta": Call,
+}
+_CALLS = ("function_call", "custom_tool_call")
 
 
 class ResponsesClassifier(Classifier):
@@ -62,28 +71,6 @@ class ResponsesClassifier(Classifier):
     def _note_item(self, item: Json) -> None:
         if item.get("type") in _CLIENT_CALLS or item.get("execution") == "client":
             self.calling = True
-
-
-def is_web_search(item: Json) -> bool:
-    """The same kind of item also stands for opening a page and for looking in one."""
-    return item.get("type") == "web_search_call" and (item.get("action") or {}).get("type") in ("search", None)
-
-
-def _is_empty_text(part: Json) -> bool:
-    return not (part.get("text") or part.get("refusal"))
-
-
-_DELTAS: dict[str, type[Part]] = {
-    "response.output_text.delta": Text,
-    "response.refusal.delta": Refusal,
-    "response.reasoning_summary_text.delta": Thinking,
-    "response.reasoning_text.delta": Thinking,
-    "response.reasoning.delta": Thinking,
-    "response.reasoning_summary.delta": Thinking,
-    "response.function_call_arguments.delta": Call,
-    "response.custom_tool_call_input.delta": Call,
-}
-_CALLS = ("function_call", "custom_tool_call")
 
 
 class ResponsesDecoder(Decoder):
@@ -216,6 +203,15 @@ class ResponsesDecoder(Decoder):
         query = action.get("query") or "; ".join(filter(None, action.get("queries") or ()))
         pages: Iterable[Json] = filter(None, action.get("sources") or ())
         self.out.search(query, [source_of(page.get("url"), page.get("title")) for page in pages])
+
+
+def is_web_search(item: Json) -> bool:
+    """The same kind of item also stands for opening a page and for looking in one."""
+    return item.get("type") == "web_search_call" and (item.get("action") or {}).get("type") in ("search", None)
+
+
+def _is_empty_text(part: Json) -> bool:
+    return not (part.get("text") or part.get("refusal"))
 
 
 def _arguments(call: Json) -> str:

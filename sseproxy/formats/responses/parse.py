@@ -1,4 +1,4 @@
-"""A Responses request, into the neutral model."""
+"""Parses a Responses request into the neutral model."""
 
 from __future__ import annotations
 

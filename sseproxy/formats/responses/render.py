@@ -1,4 +1,4 @@
-"""The neutral request, for a Responses provider."""
+"""Renders the neutral request for a Responses provider."""
 
 from sseproxy.core.jsontext import Json, present
 from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, WebSearch, text_of
@@ -66,7 +66,8 @@ def _user(message: Message) -> list[Json]:
 
 def _output(result: Result) -> str | list[Json]:
     if any(isinstance(part, Media) for part in result.parts):
-        return [_part(Text(text="Error:"))] * result.is_error + list(map(_part, result.parts))
+        heading = [_part(Text(text="Error:"))] if result.is_error else []
+        return heading + list(map(_part, result.parts))
     return result.flagged(text_of(result.parts))
 
 

@@ -1,4 +1,4 @@
-"""Going on with a Responses stream that was cut."""
+"""Continues a Responses stream that was cut."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -64,7 +64,7 @@ class ResponsesSplicer(Splicer):
         if data["type"] in _OPENING:
             events = [] if self._head else [data]
         else:
-            events = self._at_the_seam(data) if self._offset is None else []
+            events = self._close_open_item(data) if self._offset is None else []
             events += self._moved(data, self._offset or 0)
         numbered = [each | {"sequence_number": self._number + place} for place, each in enumerate(events, 1)]
         self._number += len(events)
@@ -85,8 +85,8 @@ class ResponsesSplicer(Splicer):
         else:
             self.can_go_on = False
 
-    def _at_the_seam(self, first: Json) -> list[Json]:
-        """A message goes on in the open message. Anything else that is open is closed."""
+    def _close_open_item(self, first: Json) -> list[Json]:
+        """Closes what the cut left open. An open message stays open if a message follows."""
         item, events = self._item, []
         goes_on = item and item["type"] == first.get("item", {}).get("type") == "message"
         if item and self._part and (self._part.text_is_done or not goes_on):
@@ -119,15 +119,15 @@ class ResponsesSplicer(Splicer):
         return events
 
     def _merged(self, data: Json, item: Json) -> list[Json]:
-        """An event of the further answer's first message, as one of the message that was open."""
+        """Rewrites an event of the further answer's first message as one of the open message."""
         kind, earlier = data["type"], "".join(self._part.pieces) if self._part else ""
         if kind == "response.output_item.added" or (kind == "response.content_part.added" and self._part):
             return []
         if kind == "response.output_item.done":
-            content = [*item["content"], *(_after(earlier, part) for part in data["item"]["content"])]
+            content = [*item["content"], *(_with_earlier_text(earlier, part) for part in data["item"]["content"])]
             return [data | {"item": data["item"] | item | {"status": data["item"]["status"], "content": content}}]
-        data = _after(earlier, data) | {"item_id": item.get("id"), "content_index": len(item["content"])}
-        return [data | {"part": _after(earlier, data["part"])} if "part" in data else data]
+        data = _with_earlier_text(earlier, data) | {"item_id": item.get("id"), "content_index": len(item["content"])}
+        return [data | {"part": _with_earlier_text(earlier, data["part"])} if "part" in data else data]
 
     @staticmethod
     def is_constrained(fields: Mapping[str, Any]) -> bool:
@@ -149,5 +149,5 @@ class ResponsesSplicer(Splicer):
         return {"input": items, "max_output_tokens": limit and max(limit, 16)}  # OpenAI takes no less
 
 
-def _after(earlier: str, holder: Json) -> Json:
+def _with_earlier_text(earlier: str, holder: Json) -> Json:
     return holder | {"text": earlier + holder["text"]} if "text" in holder else holder

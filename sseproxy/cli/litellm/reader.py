@@ -1,7 +1,4 @@
-"""Reads LiteLLM's file, and keeps account of it: whatever is not taken is reported, and no secret is repeated.
-
-What to say about a setting of LiteLLM's that is not carried over.
-"""
+"""Reads LiteLLM's file. Every setting that is not carried over is reported, and no secret is repeated."""
 
 from __future__ import annotations
 
@@ -17,8 +14,9 @@ import yaml
 
 from sseproxy.core.errors import ConfigError
 
+# The report gives this advice for settings that are not carried over.
 _CALLBACKS = "success_callback failure_callback callbacks service_callbacks alerting"
-_BY_ADVICE = {
+_SETTINGS_BY_ADVICE = {
     "not carried over; see the ledger, /metrics and on_complete, and server.otlp_endpoint for traces": _CALLBACKS,
     "has no counterpart; each key and target is tried once, and one that fails cools down": (
         "num_retries max_retries retry_after retry_policy allowed_fails allowed_fails_policy cooldown_time"
@@ -55,9 +53,8 @@ _BY_ADVICE = {
     ),
 }
 
-ADVICE = {name: text for text, names in _BY_ADVICE.items() for name in names.split()}
+ADVICE = {name: text for text, names in _SETTINGS_BY_ADVICE.items() for name in names.split()}
 NAMES_ONLY = {*_CALLBACKS.split(), "environment_variables"}  # what they list may be shown
-
 
 MAX_BYTES = 4 << 20
 REFERENCE = "os.environ/"
@@ -65,12 +62,14 @@ REFERENCE = "os.environ/"
 _WORD = re.compile(r"[A-Za-z_]\w{0,60}", re.ASCII)
 
 
-class Source:
+class ConfigReader:
+    """Reads the file and its includes, and collects the notes for the user."""
+
     def __init__(self) -> None:
         self.sections: list[Section] = []
         self.variables: dict[Any, Any] = {}  # the file's own `environment_variables`
         self._notes: defaultdict[str, list[str]] = defaultdict(list)  # the places that each text is about
-        self._typed_in: dict[str, str] = {}  # the variable that each secret is to go into
+        self._literal_secrets: dict[str, str] = {}  # the variable that each secret is to go into
         self._stems: Counter[str] = Counter()
 
     def read(self, path: Path) -> Section:
@@ -87,7 +86,7 @@ class Source:
             for key, value in more.items():
                 extends = isinstance(value, list) and isinstance(tables.get(key), list)
                 if key in tables and not extends:
-                    self.note(_word(key), f"replaced by that of {name}, as in LiteLLM")
+                    self.note(_safe_name(key), f"replaced by that of {name}, as in LiteLLM")
                 tables[key] = tables[key] + value if extends else value
         if isinstance(variables := tables.get("environment_variables"), dict):
             self.variables = variables
@@ -100,21 +99,22 @@ class Source:
         """The variable that a secret names, or a new one for a secret that was typed in."""
         if secret.startswith(REFERENCE) and _WORD.fullmatch(name := secret.removeprefix(REFERENCE)):
             return name
-        if secret not in self._typed_in:
-            self._stems[stem := re.sub("[^A-Z0-9]", "_", stem.upper())] += 1
-            self._typed_in[secret] = f"{stem}_{self._stems[stem]}"
-        self.note(place, f"typed in, and not copied; put its value in the variable {self._typed_in[secret]}")
-        return self._typed_in[secret]
+        if secret not in self._literal_secrets:
+            stem = re.sub("[^A-Z0-9]", "_", stem.upper())
+            self._stems[stem] += 1
+            self._literal_secrets[secret] = f"{stem}_{self._stems[stem]}"
+        self.note(place, f"typed in, and not copied; put its value in the variable {self._literal_secrets[secret]}")
+        return self._literal_secrets[secret]
 
     def report(self) -> Iterator[str]:
         for section in self.sections:
-            section.note_the_rest()
+            section.note_unread()
         for text, places in self._notes.items():
             yield f"{', '.join(dict.fromkeys(places))}: {text}"
 
     def scrubbed(self, text: str) -> str:
-        """A key may also be part of an address. A short one is a stand-in, which may well be a model's name too."""
-        for secret, variable in self._typed_in.items():
+        """Replaces keys, also inside addresses. A short key is left: it may be a model's name too."""
+        for secret, variable in self._literal_secrets.items():
             if len(secret) >= 16:
                 text = text.replace(secret, variable)
         return text
@@ -123,18 +123,18 @@ class Source:
 class Section:
     """One mapping of the file. Reading a value takes it out."""
 
-    def __init__(self, source: Source, place: str, values: Any) -> None:
-        self.source, self.place = source, place
+    def __init__(self, reader: ConfigReader, place: str, values: Any) -> None:
+        self.reader, self.place = reader, place
         self.values: dict[Any, Any] = dict(values) if isinstance(values, dict) else {}
         if values is not None and not isinstance(values, dict):
-            source.note(place, "left out, since it is not a mapping")
-        source.sections.append(self)
+            reader.note(place, "left out, since it is not a mapping")
+        reader.sections.append(self)
 
     def at(self, key: Any) -> str:
-        return f"{self.place}.{_word(key)}".removeprefix(".")
+        return f"{self.place}.{_safe_name(key)}".removeprefix(".")
 
     def note(self, key: str, text: str) -> None:
-        self.source.note(self.at(key), text)
+        self.reader.note(self.at(key), text)
 
     def take(self, key: str, kind: type | tuple[type, ...], described: str) -> Any:
         value = self.values.pop(key, None)
@@ -144,28 +144,28 @@ class Section:
         return None
 
     def section(self, key: str) -> Section:
-        return Section(self.source, self.at(key), self.values.pop(key, None))
+        return Section(self.reader, self.at(key), self.values.pop(key, None))
 
     def sections(self, key: str) -> list[Section]:
         items = self.take(key, list, "a list") or []
-        return [Section(self.source, f"{self.at(key)}[{index}]", item) for index, item in enumerate(items)]
+        return [Section(self.reader, f"{self.at(key)}[{index}]", item) for index, item in enumerate(items)]
 
     def secret(self, key: str) -> str | None:
-        """As it is written: a reference to a variable, or the secret itself."""
+        """Returns the value as it is written: a reference to a variable, or the secret itself."""
         value = self.take(key, (str, int, float), "text")
         return None if value is None else str(value).strip()
 
     def text(self, key: str) -> str | None:
-        """For what is no secret. Our file names variables only for secrets, so this one's value is filled in now."""
+        """Returns a value that is not secret. A variable is resolved now, since only secrets can name one."""
         value = self.secret(key)
         if value is None or not value.startswith(REFERENCE):
             return value
         name = value.removeprefix(REFERENCE)
-        found = self.source.variables.get(name) or os.environ.get(name)
+        found = self.reader.variables.get(name) or os.environ.get(name)
         if not isinstance(found, str | int | float) or str(found).startswith(REFERENCE):
-            self.note(key, f"{_word(name)} is not set; set it and import again, or fill the value in")
+            self.note(key, f"{_safe_name(name)} is not set; set it and import again, or fill the value in")
             return None
-        self.note(key, f"the present value of {_word(name)} is filled in")
+        self.note(key, f"the present value of {_safe_name(name)} is filled in")
         return str(found).strip()
 
     def number(self, key: str, most: float = 1e9) -> float | None:
@@ -181,21 +181,23 @@ class Section:
         self.note(key, f"left out, since it is not a number from 0 to {most:.0f}")
         return None
 
-    def note_the_rest(self) -> None:
+    def note_unread(self) -> None:
         """Any value may be a secret, so only names are shown."""
         for key, value in self.values.items():
-            if value in (None, [], {}) and _word(key) == key:
+            if value in (None, [], {}) and _safe_name(key) == key:
                 continue
             listed = value if isinstance(value, list | dict) else [value]
-            names = f" ({', '.join(map(_word, listed))})" if key in NAMES_ONLY else ""
-            self.source.note(self.at(key) + names, ADVICE.get(key, "has no counterpart"))
+            names = f" ({', '.join(map(_safe_name, listed))})" if key in NAMES_ONLY else ""
+            self.reader.note(self.at(key) + names, ADVICE.get(key, "has no counterpart"))
         self.values = {}
 
 
-def _word(value: Any) -> str:
-    """After a slip such as `api_key:sk-1`, a name holds a secret."""
+def _safe_name(value: Any) -> str:
+    """Returns only the first word of a name, since a typo such as `api_key:sk-1` puts a secret into it."""
     found = _WORD.match(value) if isinstance(value, str) else None
-    return "..." if not found else found[0] if found[0] == value else f"{found[0]}..."
+    if not found:
+        return "..."
+    return found[0] if found[0] == value else f"{found[0]}..."
 
 
 def _load(path: Path) -> dict[Any, Any]:

@@ -1,12 +1,19 @@
-"""What each vendor's stop reasons mean. A reason is a success only if it is known to be one."""
+"""What a provider reports about a finished reply: why it stopped, and what it bills.
+
+A stop reason counts as a success only if it is known to be one.
+"""
 
 from typing import Any, Literal
 
 from sseproxy.core.errors import bad_answer
 from sseproxy.core.events import Reason
+from sseproxy.core.record import Billing
 
 Meaning = Literal["stop", "length", "filtered", "breakdown"]
 Reasons = dict[str, Meaning]  # by the reason in lower case
+
+MAX_NAME = 200
+_ORDINARY_TERMS = ("", "auto", "default", "standard", "on_demand", "unspecified")
 
 
 def _table(stop: str = "", length: str = "", filtered: str = "", breakdown: str = "") -> Reasons:
@@ -46,16 +53,16 @@ _CHAT_SERVERS = _table(
     breakdown="error abort aborted cancelled canceled timeout time_limit failed network_error server_error "
     "internal_error engine_overloaded insufficient_system_resource function_call_filter repetition",
 )
-CHAT = ANTHROPIC | BEDROCK | GEMINI | INCOMPLETE | _CHAT_SERVERS  # a server in front of a vendor passes on its word
+CHAT = ANTHROPIC | BEDROCK | GEMINI | INCOMPLETE | _CHAT_SERVERS  # proxies pass on their vendor's own reason
 
 
 def meaning(reasons: Reasons, given: str) -> Meaning | None:
-    """Some servers add a detail after a colon."""
+    """Looks up a stop reason. Some servers add a detail after a colon."""
     return reasons.get(given.partition(":")[0].lower())
 
 
 def breakdown(reasons: Reasons, given: str) -> str | None:
-    """For the record of a reply that passes through: what went wrong, if its reason says that anything did."""
+    """Returns the error to record for a reply that passes through, if its stop reason is a failure."""
     return bad_answer(f"stopped with {given}").message if meaning(reasons, given) in ("breakdown", None) else None
 
 
@@ -65,3 +72,17 @@ def translated(reasons: Reasons, given: str, detail: Any = None) -> Reason:
     if found == "breakdown" or found is None:
         raise bad_answer(f"stopped with {given}: {detail}".rstrip(".") if detail else f"stopped with {given}")
     return found
+
+
+def billing_of(model: Any, units: dict[str, float], usd: float | None = None, **terms: Any) -> Billing:
+    """Makes a `Billing` from a provider's values, leaving out what is ordinary or of the wrong type."""
+    return Billing(
+        usd=usd,
+        model=model if _is_name(model) else None,
+        terms={name: term for name, term in terms.items() if _is_name(term) and term not in _ORDINARY_TERMS},
+        units={name: amount for name, amount in units.items() if amount},
+    )
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= MAX_NAME and value.isprintable()
