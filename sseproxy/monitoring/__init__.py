@@ -1,1 +1,1 @@
-"""How each provider is doing, judged from the attempts of all workers."""
+"""What operators see of requests: the log, metrics, traces, provider health and captures."""

@@ -79,10 +79,12 @@ class Metrics:
             names = ("ledger_failing_workers",), ("ledger_waiting_rows",), ("ledger_dropped_rows",)
             numbers.update(zip(names, map(float, self._ledger_health()), strict=True))
             numbers["log_dropped_lines",] = STDERR.dropped
-            aging = time.monotonic() > self._renew_at and any(numbers.get((name,)) for name in GAUGES)
-            if self._file and (numbers != self._published or aging):
+            must_renew = time.monotonic() > self._renew_at and any(numbers.get((name,)) for name in GAUGES)
+            if self._file and (numbers != self._published or must_renew):
                 with suppress(OSError):  # the others keep reading the last file
-                    self._file.parent.mkdir(mode=0o700, exist_ok=True)  # cleaners remove idle folders
+                    # Cleaners remove idle folders. At exit the last worker does, and that one must stay away.
+                    if threading.main_thread().is_alive():
+                        self._file.parent.mkdir(mode=0o700, exist_ok=True)
                     draft = self._file.with_suffix(".draft")
                     draft.write_bytes(msgspec.json.encode(list(numbers.items())))
                     draft.replace(self._file)

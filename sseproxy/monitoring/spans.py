@@ -1,26 +1,31 @@
-"""A record as spans, in OpenTelemetry's GenAI conventions.
+"""Turns records into spans with the OpenTelemetry SDK, in its GenAI conventions, and exports them.
 
 Tokens are on the attempts' spans alone, so that no sum counts them twice. No error's text goes into a span, because
 providers quote the prompt in theirs.
 """
 
-import os
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, InstrumentationScope, KeyValue
-from opentelemetry.proto.resource.v1.resource_pb2 import Resource
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
+from opentelemetry.sdk.trace.sampling import DEFAULT_ON
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from sseproxy.config import Config
 from sseproxy.config.schema import Provider
+from sseproxy.core.forks import PerProcess
 from sseproxy.core.record import Attempt, Record, Tokens
 from sseproxy.core.version import __version__
-from sseproxy.monitoring.parent import Parent
+from sseproxy.upstream.client import FixedSession, HttpClient
 
-# Ours that the conventions spell differently.
+# The conventions spell these names differently.
 OPERATIONS = {"generate": "chat", "complete": "text_completion", "embed": "embeddings", "count": "count_tokens"}
 VENDORS = {
     "azure": "azure.ai.openai",
@@ -32,49 +37,96 @@ VENDORS = {
 }
 PORTS = {"http": 80, "https": 443}
 MAX_INTEGER = 2**63 - 1
+TIMEOUT = 10.0  # seconds for a batch, with its retries
+THREAD_NAME = "sseproxy-traces"
+_PATH = "/v1/traces"
+
+# These loggers quote callers' headers and OTEL_ variables, and report each retry. They are silent on our thread only.
+_SDK_LOGGERS = ("opentelemetry.trace.span", "opentelemetry.util.re", OTLPSpanExporter.__module__)
+for _name in _SDK_LOGGERS:
+    logging.getLogger(_name).addFilter(lambda entry: entry.threadName != THREAD_NAME)
+
+log = logging.getLogger("sseproxy")
 
 
-def encode(requests: list[tuple[Record, Parent]], config: Config) -> bytes:
-    spans = [span for record, parent in requests for span in _spans(record, parent, config.providers)]
-    service = {"service.name": config.server.otlp_service_name, "service.version": __version__}
-    scoped = ScopeSpans(scope=InstrumentationScope(name="sseproxy", version=__version__), spans=spans)
-    resource = ResourceSpans(resource=Resource(attributes=_attributes(service)), scope_spans=[scoped])
-    return bytes(ExportTraceServiceRequest(resource_spans=[resource]).SerializeToString())
+class Collector:
+    """The collector that the configuration names.
 
+    The SDK's exporter would add headers and certificates from OTEL_ variables, so it gets a session that ignores them.
+    """
 
-def _spans(record: Record, parent: Parent, providers: Mapping[str, Provider]) -> Iterator[Span]:
-    operation = OPERATIONS.get(record.operation, record.operation)
-    trace_id = parent.trace_id or os.urandom(16)
+    def __init__(self, endpoint: str, config: Config) -> None:
+        server = config.server
+        self._config = config
+        self._url = endpoint.rstrip("/").removesuffix(_PATH) + _PATH
+        headers = {name: config.secrets[variable] for name, variable in server.otlp_headers_env.items()}
+        headers["content-type"] = "application/x-protobuf"
+        ca_file = config.folder / server.ca_file if server.ca_file else None
+        client = HttpClient([self._url], connect_timeout=TIMEOUT, size=1, ca_file=ca_file)
+        self._session = FixedSession(client, self._url, headers)
+        self._tracer = PerProcess(self._new_tracer)
+        self._exporter = PerProcess(self._new_exporter)
+        self._is_failing = False
 
-    def span(of: Record | Attempt, began: float, facts: dict[str, Any], **fields: Any) -> Span:
-        failed = of.ending == "failed"
-        facts |= {
-            "gen_ai.operation.name": operation,
-            "gen_ai.request.model": of.model,
-            "sseproxy.ending": of.ending,
-            "error.type": (str(of.status) if of.status and of.status >= 400 else "broken_answer") if failed else None,
-        }
-        return Span(
-            trace_id=trace_id,
-            span_id=os.urandom(8),
-            trace_state=parent.state,
-            name=_text(f"{operation} {of.model or ''}".strip()),
-            start_time_unix_nano=int(began * 1e9),
-            end_time_unix_nano=int((began + of.seconds) * 1e9),
-            attributes=_attributes(facts),
-            status=Status(code=Status.STATUS_CODE_ERROR) if failed else None,
-            **fields,
+    def send(self, requests: list[tuple[Record, dict[str, str]]]) -> None:
+        """Takes each request's record and trace headers."""
+        spans: list[Span] = []
+        for record, headers in requests:
+            caller = TraceContextTextMapPropagator().extract(headers)
+            spans += _spans(self._tracer.get(), record, caller, self._config.providers)
+        if sampled := [span for span in spans if isinstance(span, ReadableSpan)]:
+            self._exporter.get().export(sampled)
+            self._report(self._session.last_status)
+
+    def _new_tracer(self) -> Tracer:
+        service = {"service.name": self._config.server.otlp_service_name, "service.version": __version__}
+        limits = SpanLimits(max_span_attributes=SpanLimits.UNSET, max_span_attribute_length=SpanLimits.UNSET)
+        provider = TracerProvider(DEFAULT_ON, Resource(service), shutdown_on_exit=False, span_limits=limits)
+        return provider.get_tracer("sseproxy", __version__)
+
+    def _new_exporter(self) -> OTLPSpanExporter:
+        return OTLPSpanExporter(
+            self._url, timeout=TIMEOUT, compression=Compression.NoCompression, session=self._session
         )
 
-    facts = _of_request(record)
-    request = span(record, record.started_at, facts, kind=Span.SPAN_KIND_SERVER, parent_span_id=parent.span_id)
+    def _report(self, status: int | None) -> None:
+        """Logs the start and the end of an outage."""
+        is_failing = status is None or status >= 300
+        host = urlsplit(self._url).netloc
+        if is_failing and not self._is_failing:
+            log.error("Spans are being dropped: %s %s", host, f"answers {status}" if status else "does not answer")
+        elif self._is_failing and not is_failing:
+            log.warning("Spans reach %s again", host)
+        self._is_failing = is_failing
+
+
+def _spans(tracer: Tracer, record: Record, caller: Context, providers: Mapping[str, Provider]) -> Iterator[Span]:
+    operation = OPERATIONS.get(record.operation, record.operation)
+
+    def span_of(work: Record | Attempt, kind: SpanKind, parent: Context, began: float, facts: dict[str, Any]) -> Span:
+        facts |= {
+            "gen_ai.operation.name": operation,
+            "gen_ai.request.model": work.model,
+            "sseproxy.ending": work.ending,
+        }
+        name = _encodable(f"{operation} {work.model or ''}".strip())
+        attributes = {_encodable(key): _encodable(value) for key, value in facts.items() if value is not None}
+        span = tracer.start_span(name, parent, kind, attributes, start_time=int(began * 1e9))
+        if work.ending == "failed":
+            is_http_error = work.status and work.status >= 400
+            span.set_attribute("error.type", str(work.status) if is_http_error else "broken_answer")
+            span.set_status(StatusCode.ERROR)
+        span.end(int((began + work.seconds) * 1e9))
+        return span
+
+    request = span_of(record, SpanKind.SERVER, caller, record.started_at, _of_request(record))
     yield request
     for attempt in record.attempts:
         facts = _of_attempt(attempt, providers.get(attempt.provider))
         if attempt.tokens and record.operation != "count":
             facts |= _usage(attempt.tokens)
         began = record.started_at + attempt.after_seconds
-        yield span(attempt, began, facts, kind=Span.SPAN_KIND_CLIENT, parent_span_id=request.span_id)
+        yield span_of(attempt, SpanKind.CLIENT, set_span_in_context(request, caller), began, facts)
 
 
 def _of_request(record: Record) -> dict[str, Any]:
@@ -95,11 +147,9 @@ def _of_request(record: Record) -> dict[str, Any]:
 
 
 def _of_attempt(attempt: Attempt, provider: Provider | None) -> dict[str, Any]:
-    """A reload may have removed the provider."""
-    address, vendor = (
-        urlsplit(provider.base_url if provider else ""),
-        (provider and provider.preset) or attempt.provider,
-    )
+    """`provider` is None if a reload has removed it."""
+    address = urlsplit(provider.base_url if provider else "")
+    vendor = (provider and provider.preset) or attempt.provider
     return {
         "gen_ai.provider.name": VENDORS.get(vendor, vendor),
         "gen_ai.response.time_to_first_chunk": attempt.first_output_seconds,
@@ -122,24 +172,10 @@ def _usage(tokens: Tokens) -> dict[str, Any]:
     }
 
 
-def _attributes(facts: Mapping[str, Any]) -> list[KeyValue]:
-    return [KeyValue(key=_text(name), value=_value(value)) for name, value in facts.items() if value is not None]
-
-
-def _value(value: bool | float | str | list[str]) -> AnyValue:
-    match value:
-        case bool():
-            return AnyValue(bool_value=value)
-        case int():
-            return AnyValue(int_value=min(max(value, 0), MAX_INTEGER))  # a provider can report any number
-        case float():
-            return AnyValue(double_value=value)
-        case str():
-            return AnyValue(string_value=_text(value))
-        case _:
-            return AnyValue(array_value=ArrayValue(values=map(_value, value)))
-
-
-def _text(text: str) -> str:
-    """Protocol buffers refuse a lone surrogate, which a caller's JSON can hold."""
-    return text.encode(errors="replace").decode()
+def _encodable(value: Any) -> Any:
+    """Protocol buffers refuse a lone surrogate, which a caller can send, and a huge count, which a provider can."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if type(value) is int:
+        return min(max(value, 0), MAX_INTEGER)
+    return value

@@ -1,13 +1,14 @@
-"""Takes things to a receiver that may be slow or gone, without ever making the sender wait."""
+"""A bounded queue whose own thread delivers to a receiver that may be slow or gone. The sender never waits."""
 
 import atexit
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
+
+from sseproxy.core.forks import PerProcess
 
 T = TypeVar("T")
 BATCH = 256
@@ -17,55 +18,62 @@ _spools: "WeakSet[Spool[Any]]" = WeakSet()
 _exit_deadline = 0.0
 
 
-class Spool(Generic[T]):
-    """Its thread runs only while there is work. `put` waits for no lock, so a signal handler may call it."""
+class _Queue(Generic[T]):
+    def __init__(self) -> None:
+        self.items: deque[T] = deque()
+        self.has_thread = threading.Lock()
 
-    def __init__(self, deliver: Callable[[list[T]], None], *, limit: int, pause: float) -> None:
-        self._deliver, self._limit, self._pause = deliver, limit, pause
-        self.start_afresh()
+
+class Spool(Generic[T]):
+    """Its thread runs only while there is work. A forked child starts empty, since the parent delivers its own."""
+
+    def __init__(
+        self, deliver: Callable[[list[T]], None], *, limit: int, pause: float, thread_name: str = "sseproxy-spool"
+    ) -> None:
+        self._deliver, self._limit, self._pause, self._thread_name = deliver, limit, pause, thread_name
+        self._queue: PerProcess[_Queue[T]] = PerProcess(_Queue)
         _spools.add(self)
 
     def put(self, item: T) -> bool:
-        """False if `limit` items are waiting already, and this one was dropped."""
-        if has_room := len(self._items) < self._limit:
-            self._items.append(item)
-        self._wake()
-        if _exit_deadline:  # from a later exit hook, after which the thread would not live to deliver it
+        """Returns False if `limit` items are waiting already, and this one was dropped."""
+        queue = self._queue.get()
+        if has_room := len(queue.items) < self._limit:
+            queue.items.append(item)
+        self._wake(queue)
+        if _exit_deadline:  # a later exit hook is calling, and the thread would not live to deliver the item
             self.drain(_exit_deadline)
         return has_room
 
     def drain(self, deadline: float) -> None:
-        """Wait for all to be delivered, until `deadline` on the monotonic clock."""
-        while self._items and time.monotonic() < deadline:
-            self._wake()
+        """Waits for all items to be delivered, until `deadline` on the monotonic clock."""
+        queue = self._queue.get()
+        while queue.items and time.monotonic() < deadline:
+            self._wake(queue)
             time.sleep(0.005)
 
-    def start_afresh(self) -> None:
-        self._items: deque[T] = deque()
-        self._running = threading.Lock()
-
-    def _wake(self) -> None:
-        if self._items and self._running.acquire(blocking=False):
+    def _wake(self, queue: _Queue[T]) -> None:
+        if queue.items and queue.has_thread.acquire(blocking=False):
             try:
-                threading.Thread(target=self._run, name="sseproxy-spool", daemon=True).start()
-            except RuntimeError:  # out of threads; the next item tries again
-                self._running.release()
+                threading.Thread(target=self._run, args=(queue,), name=self._thread_name, daemon=True).start()
+            except RuntimeError:  # the system is out of threads, and the next item tries again
+                queue.has_thread.release()
 
-    def _run(self) -> None:
+    def _run(self, queue: _Queue[T]) -> None:
+        items = queue.items
         try:
-            while self._items:
+            while items:
                 # Items leave the queue only once they are delivered, which is what `drain` waits for.
-                batch = [self._items[index] for index in range(min(len(self._items), BATCH))]
+                batch = [items[index] for index in range(min(len(items), BATCH))]
                 try:
                     self._deliver(batch)
                 finally:
                     for _ in batch:
-                        self._items.popleft()
-                if len(self._items) < BATCH:
+                        items.popleft()
+                if len(items) < BATCH:
                     time.sleep(self._pause)
         finally:
-            self._running.release()
-        self._wake()  # for an item that came just before the release
+            queue.has_thread.release()
+        self._wake(queue)  # an item may have come just before the release
 
 
 @atexit.register
@@ -74,13 +82,3 @@ def _drain_all() -> None:
     _exit_deadline = time.monotonic() + EXIT_WAIT
     for spool in list(_spools):
         spool.drain(_exit_deadline)
-
-
-def _after_fork() -> None:
-    """The parent delivers what it had queued, and its thread is not in this process."""
-    for spool in _spools:
-        spool.start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

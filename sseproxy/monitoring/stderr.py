@@ -29,7 +29,7 @@ class Stderr(io.TextIOBase):
 
     def __init__(self, descriptor: int = 2) -> None:
         self.as_json = False
-        self.dropped = self._admitted = 0
+        self.dropped = self._reported = 0
         self._descriptor = descriptor
         self._spool = Spool(self._deliver, limit=MAX_WAITING, pause=0.02)
         self._unfinished = ""
@@ -52,8 +52,8 @@ class Stderr(io.TextIOBase):
             self.dropped += 1
 
     def _deliver(self, lines: list[str]) -> None:
-        if lost := self.dropped - self._admitted:
-            self._admitted += lost
+        if lost := self.dropped - self._reported:
+            self._reported += lost
             message = f"{lost} log lines were dropped, because nothing read the log"
             lines = [json_line(level="warning", message=message) if self.as_json else message, *lines]
         try:

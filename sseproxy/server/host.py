@@ -1,10 +1,6 @@
-"""What the WSGI server reveals beyond the standard: the client's socket, its upload, and that it is shutting down.
-
-What a request that has shown a key and the worker of `serve` tell each other. Other servers say nothing.
-"""
+"""What the app can learn from its WSGI server beyond the standard: the client's socket, uploads and shutdown."""
 
 import select
-import signal
 import socket
 import struct
 import sys
@@ -15,6 +11,8 @@ from contextlib import contextmanager, suppress
 from math import ceil, inf
 from typing import Any
 from wsgiref.types import WSGIEnvironment
+
+from sseproxy.server.internals import Receive, Stoppable, stock_worker, wrapped_receive
 
 KILL_MARGIN = 3  # seconds for noticing the signal and writing the error endings
 STALLED = (TimeoutError, BlockingIOError)  # what the two kinds of time-out raise
@@ -33,7 +31,7 @@ def client_socket(environ: WSGIEnvironment, send_timeout: float) -> socket.socke
 
 
 def has_left(client: socket.socket) -> bool:
-    """Never waits."""
+    """Whether the client has closed its connection. This never waits."""
     if sys.platform == "linux":
         poller = select.poll()
         poller.register(client, select.POLLRDHUP)
@@ -62,27 +60,18 @@ def set_kernel_timeout(sock: socket.socket, seconds: float) -> bool:
 def upload_reader(environ: WSGIEnvironment, arrived: Callable[[int], None]) -> Iterator[Callable[[int], bytes]]:
     """Gives a `read` for the body. `arrived` hears of bytes as they come, and may raise to end the wait for more."""
     stream = environ["wsgi.input"]
-    reader = getattr(stream, "reader", None) if "gunicorn.socket" in environ else None
-    source: Any = getattr(getattr(reader, "req", reader), "unreader", None)
-    if not hasattr(source, "sock"):
-        yield _Counted(getattr(stream, "read1", stream.read), arrived).recv
-        return
+
+    def counted(receive: Receive) -> Receive:
+        def receive_and_count(size: int) -> bytes:
+            data = receive(size)
+            arrived(len(data))
+            return data
+
+        return receive_and_count
+
     # Gunicorn's `read` returns only when it has all that was asked for, so the count is taken below it.
-    sock, source.sock = source.sock, _Counted(source.sock.recv, arrived)
-    try:
-        yield stream.read
-    finally:
-        source.sock = sock
-
-
-class _Counted:
-    def __init__(self, read: Callable[[int], bytes], arrived: Callable[[int], None]) -> None:
-        self._read, self._arrived = read, arrived
-
-    def recv(self, size: int) -> bytes:
-        data = self._read(size)
-        self._arrived(len(data))
-        return data
+    with wrapped_receive(stream if "gunicorn.socket" in environ else None, counted) as is_counted:
+        yield stream.read if is_counted else counted(getattr(stream, "read1", stream.read))
 
 
 def reset_unless_whole(environ: WSGIEnvironment, writes: Iterator[bytes]) -> Iterator[bytes]:
@@ -113,24 +102,21 @@ class Drain:
         self._since: float | None = None
 
     def stop_at(self) -> float:
-        worker = self.worker or _stock_worker()
+        """When open streams must end, on the monotonic clock. It is infinite until the worker is told to stop."""
+        worker: Stoppable | None = self.worker or stock_worker()
         if not worker or worker.alive:
             return inf
         self._since = self._since or time.monotonic()
         return self._since + min(self.timeout, float(worker.cfg.graceful_timeout) - KILL_MARGIN)
 
 
-def _stock_worker() -> Any:
-    """Gunicorn's own worker tells an app nothing, but the handler of SIGTERM is one of its methods."""
-    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-    return owner if hasattr(owner, "alive") and hasattr(owner, "cfg") else None
-
-
 class _Current(threading.local):
-    """The worker sets these on each request's thread."""
+    """Callbacks that the worker of `serve` sets on each request's thread. Under other servers they are None."""
 
-    refusal: Callable[[int], str | None] | None = None  # given the open requests: why this one cannot be taken on
-    note_reads: Callable[[int, float], None] | None = None  # takes a provider's reads, and their wait for the thread
+    # The app calls this with the number of open requests once it accepts the caller. It returns a reason to refuse.
+    refusal: Callable[[int], str | None] | None = None
+    # The app calls this with a number of reads from a provider, and the seconds that they waited for the thread.
+    note_reads: Callable[[int, float], None] | None = None
 
 
 current = _Current()

@@ -1,10 +1,4 @@
-"""Answers for requests that get no thread. They are made from the head alone, and have no record.
-
-While every worker is saturated, the master takes the new connections and refuses them.
-
-A saturated worker would be too slow even at that: each system call sends its loop to the back of the queue for the
-interpreter's lock. The master has a lock of its own, and nothing else to do.
-"""
+"""Refuses requests that can get no thread. The answer is made from the head alone, and leaves no record."""
 
 import logging
 import selectors
@@ -14,13 +8,15 @@ from time import monotonic
 
 from sseproxy.core.errors import GatewayError
 from sseproxy.formats import registry
-from sseproxy.server.load import Shares
-from sseproxy.server.lobby import Connection, Lobby
+from sseproxy.server.internals import Connection
+from sseproxy.server.load import WorkerLoads
+from sseproxy.server.waiting import WaitingConnections
 
 SATURATED = "The gateway is saturated."
 OUT_OF_THREADS = "The gateway is out of threads."
 OUT_OF_DESCRIPTORS = "The gateway is out of file descriptors."
-LOG_INTERVAL = 10.0
+LOG_INTERVAL = 10.0  # seconds
+TURN = 0.05  # seconds that the master spends refusing before it looks at its signals
 
 log = logging.getLogger("sseproxy")
 
@@ -30,7 +26,7 @@ class Refusals:
         self._reason, self._unlogged, self._log_at = reason, 0, 0.0
 
     def response_to(self, head: bytes) -> bytes:
-        """A 503 in the client's format. The gateway is still healthy, and /healthz says so."""
+        """Returns a 503 in the client's format. The gateway is still healthy, and /healthz says so."""
         first, *lines = head.partition(b"\r\n\r\n")[0].decode("latin-1").split("\r\n")
         method, _, target = first.partition(" ")
         path = target.partition(" ")[0].partition("?")[0].rstrip("/")
@@ -46,43 +42,47 @@ class Refusals:
         return f"HTTP/1.1 {status}\r\n{fields}\r\n\r\n".encode() + (b"" if method == "HEAD" else body)
 
     def report(self) -> None:
-        """One line now and then, since one for each would add to the load."""
+        """Logs one line now and then, since a line for each refusal would add to the load."""
         if self._unlogged and monotonic() >= self._log_at:
             log.warning("%s Requests refused with 503 since the last such line: %d", self._reason, self._unlogged)
             self._unlogged, self._log_at = 0, monotonic() + LOG_INTERVAL
 
 
-TURN = 0.05  # seconds
+class LoadShedder:
+    """Runs in the master, and refuses new connections while every worker is saturated.
 
+    A saturated worker would be too slow even at that, since each system call sends its loop to the back of the queue
+    for the interpreter's lock. The master has a lock of its own, and nothing else to do.
+    """
 
-class Overflow:
-    def __init__(self, listeners: Sequence[socket.socket], shares: Shares, room: int) -> None:
-        self._listeners, self._shares, self._room = listeners, shares, room
+    def __init__(self, loads: WorkerLoads, max_connections: int) -> None:
+        self._loads, self._max_connections = loads, max_connections
         self._poller = selectors.PollSelector()  # it has no descriptor that a new worker would inherit
-        self._lobby, self._refusals = Lobby(self._poller, self._refuse), Refusals(SATURATED)
+        self._waiting, self._refusals = WaitingConnections(self._poller, self._refuse), Refusals(SATURATED)
 
-    def serve(self) -> bool:
-        """One turn. Returns False at once if there is nothing to do."""
+    def serve(self, listeners: Sequence[socket.socket]) -> bool:
+        """Runs one turn. Returns False at once if there is nothing to do."""
         self._refusals.report()
         end = monotonic() + TURN
-        while self._shares.all_saturated() and monotonic() < end and any(map(self._accept, self._listeners)):
-            pass
-        if not (self._lobby or self._shares.all_saturated()):
+        while self._loads.all_saturated() and monotonic() < end:
+            if not any(self._accept(listener) for listener in listeners):
+                break
+        if not (self._waiting or self._loads.all_saturated()):
             return False
         for key, _ in self._poller.select(max(end - monotonic(), 0)):
             key.data(key.fileobj)
-        self._lobby.sweep()
+        self._waiting.sweep()
         return True
 
-    def leave_to_master(self) -> None:
-        """In a new worker, whose copies of the sockets would keep them open."""
-        self._lobby.close_by(0)
-        self._lobby.sweep()
+    def close_inherited(self) -> None:
+        """A new worker calls this, since its copies of the master's connections would keep them open."""
+        self._waiting.close_by(0)
+        self._waiting.sweep()
 
     def _accept(self, listener: socket.socket) -> bool:
-        if len(self._lobby) > self._room:
-            self._lobby.make_room()
-        return self._lobby.accept(listener, None)
+        if len(self._waiting) > self._max_connections:
+            self._waiting.evict_one()
+        return self._waiting.accept(listener, None)
 
     def _refuse(self, conn: Connection) -> None:
-        self._lobby.see_out(conn, self._refusals.response_to(conn.received))
+        self._waiting.close_lingering(conn, self._refusals.response_to(conn.received))

@@ -1,12 +1,9 @@
-"""Uploaded files, spooled to disk, and the multipart body that carries them on to a provider.
-
-Makes an attempt's several calls, and hands their replies back as one.
-"""
+"""Request bodies that are more than one piece of JSON: a form with uploaded files, and a series of batches."""
 
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
 
@@ -15,7 +12,7 @@ from requests import Response
 from urllib3.exceptions import HTTPError
 from urllib3.fields import RequestField
 
-from sseproxy.core.errors import bad_answer
+from sseproxy.core.errors import GatewayError, bad_answer
 from sseproxy.core.jsontext import Json, as_text
 from sseproxy.formats.interfaces import plain
 from sseproxy.operations.operation import Batches
@@ -45,7 +42,12 @@ class Upload:
         self._files.append(_File(_head(name, filename, content_type), self._spool.tell()))
 
     def write(self, data: bytes) -> None:
-        self._files[-1].size += self._spool.write(data)
+        try:
+            self._files[-1].size += self._spool.write(data)
+            self._spool.flush()  # a full disk must show now, or the provider would get the blame
+        except OSError:
+            message = "The gateway cannot store the upload. Its temporary folder (TMPDIR) is full or not writable."
+            raise GatewayError(503, message) from None
 
     def form(self, fields: Json) -> "FormBody":
         return FormBody(fields, self._files, self)
@@ -56,11 +58,12 @@ class Upload:
             return self._spool.read(size)
 
     def close(self) -> None:
-        self._spool.close()
+        with suppress(OSError):  # it tries again to write what a full disk refused
+            self._spool.close()
 
 
 class FormBody:
-    """Has a length, and can be iterated again for each call."""
+    """A multipart body. It has a length, and can be iterated again for each call."""
 
     def __init__(self, fields: Json, files: list[_File], upload: Upload) -> None:
         boundary = secrets.token_hex(16)
@@ -99,7 +102,7 @@ def _texts(value: object) -> list[str]:
 
 
 def gathered(batches: Batches, post: Callable[[bytes], Response], lease: Lease, limit: int) -> Response:
-    """The first HTTP error, or else the whole answer under the last call's headers."""
+    """Posts each batch. Returns the first HTTP error, or else the joined answer under the last call's headers."""
     whole = Response()
     for body in batches.bodies:
         response = post(body)

@@ -1,15 +1,14 @@
-"""Sends a request through requests' adapter.
+"""Sends a request through requests' adapter, and turns a failed connection into the gateway's error.
 
 A `Session` would share cookies between callers, read `.netrc` and follow redirects with the key attached, so
 prepared requests go straight to the adapter.
-
-Words for a connection that failed. An exception's own text is never used, since it may hold a URL or a key.
 """
 
 import errno
 import os
 import re
 import ssl
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -25,68 +24,23 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_p
 from urllib3.util import create_urllib3_context
 
 from sseproxy.core.errors import ApiError, ConfigError, GatewayError, ProviderError, bad_answer
-from sseproxy.upstream.connections import Lease, leased
+from sseproxy.core.forks import PerProcess
+from sseproxy.upstream.connections import Lease, with_leases
 
-_OUR_OWN = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
-
-
-def unreachable(error: BaseException, proxy: str | None, *, sent: bool) -> ApiError:
-    if getattr(_root(error), "errno", None) in _OUR_OWN:
-        return GatewayError(503, f"The gateway cannot open a connection ({_cause(error)}).", retry_after=1)
-    if sent:
-        return broken(error)
-    address = (proxy or "").rpartition("@")[2].rpartition("://")[2].partition("/")[0]
-    via, cause = f" through the proxy {address}" if address else "", _cause(error)
-    return ProviderError(504 if cause == "timed out" else 502, f"The provider could not be reached{via} ({cause}).")
-
-
-def broken(error: BaseException) -> ProviderError:
-    if (cause := _cause(error)) == "timed out":
-        return fell_silent()
-    return bad_answer(f"broke the connection before the answer was complete ({cause})")
-
-
-def fell_silent() -> ProviderError:
-    return ProviderError(504, "The provider fell silent before the answer was complete (idle_timeout).")
-
-
-def _cause(error: BaseException) -> str:
-    error = _root(error)
-    if isinstance(error, BadStatusLine | LineTooLong) and not isinstance(error, OSError):
-        return "it did not answer in valid HTTP"
-    if isinstance(error, ssl.SSLError):
-        return f"TLS: {getattr(error, 'verify_message', None) or getattr(error, 'reason', 'failed')}"
-    if isinstance(error, TimeoutError):
-        return "timed out"
-    if refused := re.match(r"Tunnel connection failed: ([0-9]{3})", str(error)):
-        return f"the proxy answered {refused[1]}"
-    return getattr(error, "strerror", None) or type(error).__name__
-
-
-def _root(error: BaseException) -> BaseException:
-    while (inner := _inner(error)) and not getattr(error, "errno", None):
-        error = inner
-    return error
-
-
-def _inner(error: BaseException) -> BaseException | None:
-    """requests and urllib3 wrap an error by raising from it, or by taking it as an argument."""
-    wrapped = (each for each in error.args if isinstance(each, BaseException))
-    return error.__cause__ or next(wrapped, None) or error.__context__
-
-
-AT_ONCE = 1.0  # seconds; a connection that lasted longer may have carried the request, and a second call would bill
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+# A reused connection that fails this soon was stale. A later failure may come after the provider began to bill.
+STALE_SECONDS = 1.0
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 
 
 class HttpClient:
-    """Proxy and certificate variables are read once, here."""
+    """Keeps the connections to providers. It reads the proxy and certificate variables once, when it is made."""
 
     def __init__(self, base_urls: Iterable[str], *, connect_timeout: float, size: int, ca_file: Path | None) -> None:
-        self._connect_timeout, self._size = connect_timeout, size
+        self._connect_timeout = connect_timeout
         self._proxies = {urlsplit(url)[:2]: get_environ_proxies(url) for url in base_urls}
         self._ca_bundle = next(filter(None, map(os.environ.get, _CA_VARIABLES)), DEFAULT_CA_BUNDLE_PATH)
-        self._adapters: dict[int, _Adapter] = {}  # by process id, since a forked child must not share connections
+        self._adapter = PerProcess(lambda: _Adapter(self, size))
         if ca_file:
             try:
                 self.tls.load_verify_locations(ca_file)
@@ -107,8 +61,8 @@ class HttpClient:
         request = requests.PreparedRequest()
         request.method, request.url, request.body = method, url, body
         request.headers = CaseInsensitiveDict({**headers, "content-length": str(len(body))})
-        proxies, pid = self._proxies[urlsplit(url)[:2]], os.getpid()
-        adapter = self._adapters.get(pid) or self._adapters.setdefault(pid, _Adapter(self, self._size))
+        proxies = self._proxies[urlsplit(url)[:2]]
+        adapter = self._adapter.get()
         timeout = (connect_timeout or self._connect_timeout, None)
         while True:
             began = time.monotonic()
@@ -116,7 +70,7 @@ class HttpClient:
             try:
                 response = adapter.send(request, stream=True, timeout=timeout, proxies=proxies)
             except (OSError, ValueError) as error:
-                was_stale = lease.reused and time.monotonic() - began < AT_ONCE
+                was_stale = lease.reused and time.monotonic() - began < STALE_SECONDS
                 if lease.cancelled or lease.needs_new_connection or not was_stale:
                     raise unreachable(error, select_proxy(url, proxies), sent=lease.connected) from None
                 lease.needs_new_connection = True
@@ -125,7 +79,7 @@ class HttpClient:
                 return response
 
     def close(self) -> None:
-        if adapter := self._adapters.pop(os.getpid(), None):
+        if adapter := self._adapter.pop():
             adapter.close()
 
     @cached_property
@@ -153,7 +107,7 @@ class _Adapter(HTTPAdapter):
         """The shared context verifies. Naming the bundle here would parse it again for each connection."""
 
     def build_response(self, req: Any, resp: Any) -> requests.Response:
-        """As usual, but with no time spent on cookies, or on copying the headers."""
+        """Unlike the standard one, this spends no time on cookies or on copying the headers."""
         response = requests.Response()
         response.status_code, response.headers, response.raw = resp.status, resp.headers, resp
         response.request = req
@@ -170,5 +124,78 @@ class _Adapter(HTTPAdapter):
             manager = self.proxy_manager_for(proxy if "://" in proxy else f"http://{proxy}", **options)
         options = {"ssl_context": self._client.tls} if url.startswith("https:") else {}
         pool = manager.connection_from_url(url, pool_kwargs=options)
-        pool.ConnectionCls = leased(type(pool).ConnectionCls)
+        pool.ConnectionCls = with_leases(type(pool).ConnectionCls)
         return pool
+
+
+class FixedSession(requests.Session):
+    """A session for a library that wants one. It posts to one URL with fixed headers, whatever the library adds."""
+
+    def __init__(self, client: HttpClient, url: str, headers: Mapping[str, str]) -> None:
+        super().__init__()
+        self._client, self._url, self._headers = client, url, headers
+        self.last_status: int | None = None  # None if the last call got no answer
+
+    def request(self, *_: Any, data: bytes, timeout: float, **__: Any) -> requests.Response:  # type: ignore[override]
+        """Returns the status and headers, without the body."""
+        self.last_status = None
+        lease = Lease()
+        timer = threading.Timer(timeout, lease.cancel)
+        timer.daemon = True
+        timer.start()
+        try:
+            response = self._client.post(self._url, self._headers, data, lease, connect_timeout=timeout)
+        except ApiError as error:
+            raise requests.ConnectionError(str(error)) from None
+        finally:
+            timer.cancel()
+        response.close()
+        self.last_status = response.status_code
+        return response
+
+
+def unreachable(error: BaseException, proxy: str | None, *, sent: bool) -> ApiError:
+    if getattr(_root(error), "errno", None) in _OUT_OF_RESOURCES:
+        return GatewayError(503, f"The gateway cannot open a connection ({_cause(error)}).", retry_after=1)
+    if sent:
+        return broken(error)
+    address = (proxy or "").rpartition("@")[2].rpartition("://")[2].partition("/")[0]
+    via = f" through the proxy {address}" if address else ""
+    cause = _cause(error)
+    return ProviderError(504 if cause == "timed out" else 502, f"The provider could not be reached{via} ({cause}).")
+
+
+def broken(error: BaseException) -> ProviderError:
+    if (cause := _cause(error)) == "timed out":
+        return fell_silent()
+    return bad_answer(f"broke the connection before the answer was complete ({cause})")
+
+
+def fell_silent() -> ProviderError:
+    return ProviderError(504, "The provider fell silent before the answer was complete (idle_timeout).")
+
+
+def _cause(error: BaseException) -> str:
+    """Never uses the exception's own text, which may hold a URL or a key."""
+    error = _root(error)
+    if isinstance(error, BadStatusLine | LineTooLong) and not isinstance(error, OSError):
+        return "it did not answer in valid HTTP"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS: {getattr(error, 'verify_message', None) or getattr(error, 'reason', 'failed')}"
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    if refused := re.match(r"Tunnel connection failed: ([0-9]{3})", str(error)):
+        return f"the proxy answered {refused[1]}"
+    return getattr(error, "strerror", None) or type(error).__name__
+
+
+def _root(error: BaseException) -> BaseException:
+    while (inner := _inner(error)) and not getattr(error, "errno", None):
+        error = inner
+    return error
+
+
+def _inner(error: BaseException) -> BaseException | None:
+    """requests and urllib3 wrap an error by raising from it, or by taking it as an argument."""
+    wrapped = (each for each in error.args if isinstance(each, BaseException))
+    return error.__cause__ or next(wrapped, None) or error.__context__

@@ -1,7 +1,6 @@
-"""urllib3's connections, with what a gateway needs besides: a call that another thread can cancel."""
+"""Extends urllib3's connections, so that another thread can cancel a call and idle connections are closed."""
 
 import http.client
-import os
 import socket
 import threading
 import time
@@ -13,15 +12,14 @@ from typing import Any
 from urllib3.connection import HTTPConnection
 from urllib3.util import wait_for_read
 
+from sseproxy.core.forks import PerProcess
+
 MAX_IDLE_SECONDS = 60  # routers on the way forget idle connections without a word
 SWEEP_SECONDS = 10
 _CHUNK_FRAMING = 16  # bytes; enough for an HTTP chunk's size line and line ends
 
 _current: ContextVar["Lease"] = ContextVar("lease")
-_idle: dict["_LeasedConnection", float] = {}  # since when, the oldest first
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+_idle: PerProcess[dict["_LeasedConnection", float]] = PerProcess(dict)  # since when each has been idle
 
 
 class Lease:
@@ -38,7 +36,7 @@ class Lease:
         _current.set(self)
 
     def take(self, connection: "_LeasedConnection") -> None:
-        with connection.handover:
+        with connection.lease_lock:
             connection.lease, self.connected = self, True
             self._socket = getattr(connection.sock, "socket", connection.sock)  # TLS inside a proxy's TLS wraps it
             self._connection = connection
@@ -48,15 +46,15 @@ class Lease:
     def release(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
-            with connection.handover:
+            with connection.lease_lock:
                 if connection.lease is self and connection.sock:
-                    _idle[connection] = time.monotonic()
+                    _idle.get()[connection] = time.monotonic()
 
     def cancel(self) -> None:
         """Wakes the thread that is sending or reading. The connection may have passed to another call by now."""
         self.cancelled = True
         if connection := self._connection:
-            with connection.handover, suppress(OSError):
+            with connection.lease_lock, suppress(OSError):
                 if connection.lease is self:
                     socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # below TLS, which that thread is using
 
@@ -65,7 +63,7 @@ class _EagerResponse(http.client.HTTPResponse):
     _fault: http.client.HTTPException | None = None
 
     def read1(self, n: int = -1) -> bytes:
-        """All HTTP chunks that have arrived. The standard one returns a single chunk, which is a single event."""
+        """Returns all HTTP chunks that have arrived. The standard one returns one, which is one event."""
         if self._fault:
             raise self._fault
         if not (self.chunked and self.fp):
@@ -85,22 +83,23 @@ class _LeasedConnection(HTTPConnection):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.lease: Lease | None = None
-        self.handover = threading.Lock()
+        self.lease_lock = threading.Lock()
 
     @property
     def is_connected(self) -> bool:
         """The pool asks this before it uses a connection again."""
         _sweeper.sweep(every=SWEEP_SECONDS)
-        with self.handover:
+        with self.lease_lock:
             self.lease = lease = _current.get()
-            since = _idle.pop(self, time.monotonic())
+            since = _idle.get().pop(self, time.monotonic())
         is_recent = time.monotonic() - since < MAX_IDLE_SECONDS
         return is_recent and not lease.needs_new_connection and super().is_connected
 
     def close_if_stale(self, oldest: float) -> None:
-        with self.handover:
-            if self in _idle and (_idle[self] <= oldest or _has_hung_up(self.sock)):
-                del _idle[self]
+        idle = _idle.get()
+        with self.lease_lock:
+            if self in idle and (idle[self] <= oldest or _has_hung_up(self.sock)):
+                del idle[self]
                 self.close()
 
     def connect(self) -> None:
@@ -133,7 +132,7 @@ class _Sweeper:
     def sweep(self, every: float) -> None:
         if (now := time.monotonic()) - self.swept_at >= every:
             self.swept_at = now
-            for connection in _idle.copy():
+            for connection in _idle.get().copy():
                 connection.close_if_stale(now - MAX_IDLE_SECONDS)
 
 
@@ -141,6 +140,6 @@ _sweeper = _Sweeper()
 
 
 @cache
-def leased(usual: type[HTTPConnection]) -> type[HTTPConnection]:
-    """A pool's own connection class, whether plain, TLS or SOCKS, with leases."""
-    return type(usual.__name__, (_LeasedConnection, usual), {})
+def with_leases(base: type[HTTPConnection]) -> type[HTTPConnection]:
+    """Adds leases to a pool's own connection class, whether plain, TLS or SOCKS."""
+    return type(base.__name__, (_LeasedConnection, base), {})

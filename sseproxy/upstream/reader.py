@@ -1,6 +1,6 @@
-"""Makes one call and reads its reply on a thread of its own, so that the request's thread can keep time.
+"""Reads a reply on a thread of its own, so that the request's thread can keep time.
 
-Replies that the gateway did not ask for itself: a view's own call, a capture, or a local answer.
+The reader usually makes the call too. `reader_of` and `reader_holding` wrap a reply that exists already.
 """
 
 import re
@@ -26,8 +26,10 @@ from sseproxy.upstream.lines import pieces
 
 READ_SIZE = 1 << 16
 MAX_AHEAD = 1 << 17  # bytes that may wait for a slow client before the provider has to
+_KEY_HEADER = re.compile("authorization|key|token", re.IGNORECASE)
 
-Send = Callable[[Lease], requests.Response]
+Response = requests.Response
+Send = Callable[[Lease], Response]
 
 
 class ResponseReader:
@@ -55,7 +57,7 @@ class ResponseReader:
             self.failure, self.ended = GatewayError(503, "The gateway is out of threads.", retry_after=1), True
 
     def take(self, timeout: float) -> list[Piece]:
-        """All that has been read. If that is nothing, it waits up to `timeout` seconds."""
+        """Returns all that has been read. If that is nothing, it waits up to `timeout` seconds."""
         taken: list[Piece] = []
         try:
             while not self.ended:
@@ -89,7 +91,7 @@ class ResponseReader:
             self._lease.release()
             self._queue.put(None)
 
-    def _response(self) -> requests.Response:
+    def _response(self) -> Response:
         send, self._send = self._send, None  # it holds the request's body
         assert send
         response = send(self._lease)
@@ -97,7 +99,7 @@ class ResponseReader:
         self.status = response.status_code
         return response
 
-    def _reads(self, response: requests.Response) -> Iterator[bytes]:
+    def _reads(self, response: Response) -> Iterator[bytes]:
         """A break ends this like a close, so that `iter_lines` still gives up its last line."""
         raw, ahead = response.raw, 0
         if isinstance(raw, BaseHTTPResponse) and not (raw.closed or raw.tell()):
@@ -120,11 +122,6 @@ class ResponseReader:
         self._caught_up.clear()
         if not (self._queue.empty() or self._lease.cancelled):
             self._caught_up.wait()
-
-
-Response = requests.Response
-
-_KEY_HEADER = re.compile("authorization|key|token", re.IGNORECASE)
 
 
 class _ResponseLease(Lease):

@@ -1,25 +1,23 @@
-"""The threads that read replies.
+"""A pool of daemon threads, which serve requests and read replies.
 
 A `ThreadPoolExecutor` would keep a program from exiting while a stream is open, and never lets an idle thread go.
 """
 
-import os
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from sseproxy.core.forks import PerProcess
+
 IDLE_SECONDS = 30.0  # longer than most pauses between an agent's turns
 
 _Inbox = SimpleQueue[Callable[[], None] | None]
-_idle: dict[_Inbox, threading.Thread] = {}
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+_idle: PerProcess[dict[_Inbox, threading.Thread]] = PerProcess(dict)
 
 
 def start(job: Callable[[], None]) -> None:
     try:
-        inbox, _ = _idle.popitem()
+        inbox, _ = _idle.get().popitem()
     except KeyError:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="sseproxy-reader", daemon=True).start()
@@ -27,18 +25,23 @@ def start(job: Callable[[], None]) -> None:
 
 
 def end_idle() -> None:
-    for inbox in list(_idle):
-        if thread := _idle.pop(inbox, None):
+    idle = _idle.get()
+    for inbox in list(idle):
+        if thread := idle.pop(inbox, None):
             inbox.put(None)
             thread.join()
 
 
 def _serve(inbox: _Inbox) -> None:
+    idle = _idle.get()
     job = inbox.get()
     while job:
         job()
-        job, _idle[inbox] = None, threading.current_thread()
+        job = None  # an idle thread must not keep the last request in memory
+        idle[inbox] = threading.current_thread()
         try:
             job = inbox.get(timeout=IDLE_SECONDS)
         except Empty:
-            job = None if _idle.pop(inbox, None) else inbox.get()  # it was chosen just now
+            was_just_chosen = idle.pop(inbox, None) is None
+            if was_just_chosen:
+                job = inbox.get()

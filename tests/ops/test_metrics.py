@@ -77,10 +77,11 @@ def test_an_embedded_gateway_shares_nothing(operations, folder):
 
 def test_a_master_starts_afresh_and_leaves_nothing(folder):
     own = folder.with_name(f"sseproxy-workers-{os.getpid()}")
-    own.mkdir()
+    own.mkdir(mode=0o700)
+    (own / "earlier.json").touch()
     with shared_between_workers():
-        assert not own.exists()
-        own.mkdir()
+        assert not list(own.iterdir())
+        (own / "worker.json").touch()
     assert not own.exists()
 
 

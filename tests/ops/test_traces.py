@@ -5,16 +5,20 @@ import threading
 from http.server import BaseHTTPRequestHandler
 
 import pytest
+from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from sseproxy import Config, ConfigError, Gateway
-from sseproxy.monitoring import tracer
-from sseproxy.monitoring.parent import Parent, parent_of
+from sseproxy.core.record import Attempt, Tokens
+from sseproxy.monitoring import spans, traces
+from sseproxy.monitoring.traces import Tracer
+from tests.ops.samples import record
 from tests.support import answers
 from tests.support.client import ask
 from tests.support.environment import made_up_key, wait_for
 from tests.support.provider import LoopbackServer, refusal
+from tests.support.serve import run_python
 
 TRACE, SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 PROMPT = "a prompt that must stay private"
@@ -44,6 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.resource = attributes(resource.resource)
             self.server.spans += resource.scope_spans[0].spans
         self.send_response(status)
+        self.send_header("retry-after", "0")
         self.send_header("content-length", "0")
         self.end_headers()
 
@@ -57,11 +62,17 @@ def attributes(owner):
 
 @pytest.fixture
 def receiver(monkeypatch):
-    monkeypatch.setattr(tracer, "PAUSE", 0.01)
-    monkeypatch.setattr(tracer, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(traces, "PAUSE", 0.01)
     with Receiver() as receiver:
         yield receiver
         receiver.open.set()
+
+
+def traced(receiver, headers, *records):
+    tracer = Tracer(Config.from_dict({"server": {"otlp_endpoint": receiver.url}, "providers": {"ollama": {}}}))
+    for each in records or [record()]:
+        tracer.add(each, headers.get)
+    return receiver.wait_for(1)
 
 
 def test_a_request_and_its_attempts_join_the_callers_trace(provider, receiver, serve):
@@ -136,18 +147,69 @@ def test_an_unsampled_request_has_no_span_and_one_without_a_parent_starts_a_trac
         f"00-{TRACE}-{SPAN}-1",
     ],
 )
-def test_a_traceparent_that_is_not_valid_is_ignored(given):
-    assert parent_of({"traceparent": given, "tracestate": "v=1"}.get) == Parent()
+def test_a_traceparent_that_is_not_valid_is_ignored(receiver, given):
+    request = traced(receiver, {"traceparent": given, "tracestate": "v=1"})[0]
+    assert (request.parent_span_id, request.trace_state) == (b"", "") and request.trace_id.hex() != TRACE
 
 
-def test_a_later_version_may_have_more_fields():
-    assert parent_of({"traceparent": f"01-{TRACE}-{SPAN}-03-more"}.get).span_id.hex() == SPAN
+def test_a_later_version_may_have_more_fields(receiver):
+    assert traced(receiver, {"traceparent": f"01-{TRACE}-{SPAN}-03-more"})[0].parent_span_id.hex() == SPAN
+
+
+def test_otel_variables_change_nothing_and_the_log_quotes_neither_them_nor_the_caller(receiver, monkeypatch, caplog):
+    with Receiver() as other:
+        variables = {
+            "EXPORTER_OTLP_TRACES_ENDPOINT": other.url,
+            "EXPORTER_OTLP_TRACES_HEADERS": "authorization=private,private and malformed",
+            "EXPORTER_OTLP_CLIENT_CERTIFICATE": "missing.pem",
+            "EXPORTER_OTLP_COMPRESSION": "gzip",
+            "RESOURCE_ATTRIBUTES": "token=private",
+            "TRACES_SAMPLER": "always_off",
+            "ATTRIBUTE_COUNT_LIMIT": "1",
+        }
+        for name, value in variables.items():
+            monkeypatch.setenv(f"OTEL_{name}", value)
+        request = traced(receiver, {"traceparent": f"00-{TRACE}-{SPAN}-01", "tracestate": "private text"})[0]
+    [(_, headers, body)] = receiver.calls
+    assert not other.calls and not request.dropped_attributes_count
+    assert "private" not in f"{headers}{body}{caplog.text}"
+    assert isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+def test_what_protocol_buffers_cannot_hold_costs_no_span(receiver):
+    attempt = Attempt(provider="p", model="m", ending="clean", tokens=Tokens(input=2**70, output=1))
+    request, answered = traced(receiver, {}, record("\ud83d", attempts=[attempt], tokens=attempt.tokens))
+    assert request.name == "chat ?" and attributes(answered)["gen_ai.usage.input_tokens"] == 2**63 - 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="forks")
+def test_a_tracer_starts_nothing_and_after_a_fork_each_process_sends_its_own_spans(receiver, tmp_path):
+    program = """if True:
+        import os, sys, threading
+        from sseproxy import Config
+        from sseproxy.monitoring.traces import Tracer
+        from tests.ops.samples import record
+
+        tracer = Tracer(Config.from_dict({"server": {"otlp_endpoint": sys.argv[1]}, "providers": {"ollama": {}}}))
+        print(threading.active_count(), flush=True)
+        tracer.add(record("sent"), {}.get)
+        tracer.close()
+        tracer.add(record("queued"), {}.get)
+        child = os.fork()
+        tracer.add(record("parent" if child else "child"), {}.get)
+        if child:
+            os.wait()
+    """
+    assert run_python("-c", program, receiver.url, folder=tmp_path).stdout == "1\n"
+    requests = [each for each in receiver.spans if each.kind == Span.SPAN_KIND_SERVER]
+    assert sorted(each.name for each in requests) == ["chat child", "chat parent", "chat queued", "chat sent"]
+    assert len({each.trace_id for each in requests}) == 4
 
 
 def test_a_collector_that_hangs_or_fails_holds_up_no_request(single, receiver, caplog):
     gateway = single(otlp_endpoint=receiver.url)
     receiver.open.clear()
-    receiver.statuses = [503, 503, 503, 503]
+    receiver.statuses = [503] * 7  # the exporter tries a batch six times
     ask(gateway.url, "openai", "lost").read()
     wait_for(lambda: receiver.calls)
     assert all(ask(gateway.url, "openai").read().text for _ in range(5))
@@ -158,7 +220,7 @@ def test_a_collector_that_hangs_or_fails_holds_up_no_request(single, receiver, c
 
 
 def test_a_silent_collector_is_given_up_on(single, receiver, monkeypatch, caplog):
-    monkeypatch.setattr(tracer, "TIMEOUT", 0.05)
+    monkeypatch.setattr(spans, "TIMEOUT", 0.05)
     receiver.open.clear()
     ask(single(otlp_endpoint=receiver.url).url, "openai").read()
     wait_for(lambda: "does not answer" in caplog.text)

@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from sseproxy.server.load import FEW, Saturation, Shares
+from sseproxy.server.load import FEW_REQUESTS, Saturation, WorkerLoads
 from sseproxy.server.refusals import SATURATED, Refusals
 from tests.support.client import ask, send
 from tests.support.environment import PATIENCE, ROOT, wait_for
@@ -19,12 +19,12 @@ class Worker:
     def __init__(self):
         self.saturation, self.now = Saturation(), 0
 
-    def run(self, windows=8, open_requests=2 * FEW, reads=600, waited=0.02, requests=0, queueing=False):
+    def run(self, windows=8, open_requests=2 * FEW_REQUESTS, reads=600, waited=0.02, requests=0, queueing=False):
         for _ in range(windows):
             for _ in range(reads):
                 self.saturation.note_reads(1, waited)
             self.saturation.requests += requests
-            self.saturation.left_some_waiting = queueing
+            self.saturation.has_backlog = queueing
             self.now += 0.125
             self.saturation.review(open_requests, self.now)
         return self.saturation.saturated
@@ -36,7 +36,7 @@ class Worker:
         ({}, True),
         ({"requests": 5}, True),
         ({"open_requests": 40, "queueing": True}, True),
-        ({"open_requests": FEW}, False),
+        ({"open_requests": FEW_REQUESTS}, False),
         ({"waited": 0.0002, "queueing": True}, False),
         ({"reads": 0, "open_requests": 500}, False),
         ({"reads": 200, "requests": 20, "queueing": True}, False),
@@ -71,10 +71,10 @@ def test_saturation_outlasts_one_calm_moment_but_not_two():
 
 
 def test_a_saturated_worker_is_nobody_to_hold_back_for():
-    shares = Shares(2)
-    shares.note(1, 100, saturated=True)
+    shares = WorkerLoads(2)
+    shares.publish(1, 100, saturated=True)
     assert not shares.is_ahead(0, 300) and not shares.all_saturated()
-    shares.note(0, 300, saturated=True)
+    shares.publish(0, 300, saturated=True)
     assert shares.all_saturated()
 
 
@@ -90,7 +90,7 @@ def test_a_refusal_of_a_head_request_has_no_body_and_refusals_are_counted_in_one
 SATURATED_BY_A_FILE = """
 from pathlib import Path
 from sseproxy.cli.main import main
-from sseproxy.server.saturation import Saturation
+from sseproxy.server.load import Saturation
 
 Saturation.review = lambda self, *_: setattr(self, "saturated", Path("saturated").exists())
 main(["serve", "--config", "sseproxy.toml", "--port", "0"])

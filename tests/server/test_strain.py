@@ -61,9 +61,9 @@ def test_more_slow_callers_than_there_are_threads_or_descriptors_keep_nobody_out
 
 def test_callers_with_no_key_who_do_not_read_lose_their_threads(start):
     prepare = """if True:
-        from sseproxy.server import capacity, worker
+        from sseproxy.server import launcher, worker
         from sseproxy.web.gateway import Gateway
-        capacity.SPARE_THREADS, worker.STRANGER_SECONDS, usual = 1, 0, Gateway.__call__
+        launcher.SPARE_THREADS, worker.ANONYMOUS_SECONDS, usual = 1, 0, Gateway.__call__
 
         def app(self, environ, start_response):
             if environ["PATH_INFO"] != "/large":
@@ -133,8 +133,8 @@ def test_a_worker_that_cannot_even_accept_leaves_the_refusal_to_the_master(start
 def test_with_few_threads_the_start_warns_and_further_streams_get_a_503(provider, start):
     prepare = """if True:
         import threading
-        from sseproxy.server import capacity
-        usual, capacity._thread_limit = threading.Thread.start, lambda: 16
+        from sseproxy.server import launcher
+        usual, launcher._thread_limit = threading.Thread.start, lambda: 16
 
         def start(thread):
             if threading.active_count() >= 16:

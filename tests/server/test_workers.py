@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sseproxy.server import load as pinning
-from sseproxy.server.load import Shares
+from sseproxy.server.load import WorkerLoads
 from tests.support.client import ask
 from tests.support.process import workers
 
@@ -38,7 +38,7 @@ def test_a_move_takes_the_pinned_threads_and_no_others(monkeypatch):
     pin = pinning.Pin(0)
     monkeypatch.setattr(pinning, "INTERVAL", 0)
     monkeypatch.setattr(pinning, "better_core", lambda *_: second)
-    with ThreadPoolExecutor(1, initializer=pin.hold) as pool:
+    with ThreadPoolExecutor(1, initializer=pin.pin_thread) as pool:
         thread = pool.submit(threading.get_native_id).result()
         assert os.sched_getaffinity(thread) == {first}
         for _ in range(60):  # each look moves it with a chance of one half
@@ -57,7 +57,7 @@ def test_pin_workers_decides_whether_requests_run_on_one_core(provider, serve, p
 
 
 def test_only_a_worker_with_more_connections_than_another_holds_back():
-    shares = Shares(2)
-    shares.note(1, 100)
+    shares = WorkerLoads(2)
+    shares.publish(1, 100)
     assert [shares.is_ahead(0, connections) for connections in (0, 100, 105, 110)] == [False, False, False, True]
-    assert not Shares(1).is_ahead(0, 500)
+    assert not WorkerLoads(1).is_ahead(0, 500)

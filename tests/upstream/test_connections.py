@@ -102,7 +102,7 @@ def test_a_pooled_connection_that_closes_on_use_is_retried_and_not_counted(provi
 
 
 def test_a_pooled_connection_that_drops_after_a_while_is_a_failed_attempt(provider, chain, monkeypatch):
-    monkeypatch.setattr("sseproxy.upstream.client.AT_ONCE", 0.05)
+    monkeypatch.setattr("sseproxy.upstream.client.STALE_SECONDS", 0.05)
     provider.script("first", HEALTHY, lambda call: time.sleep(0.1) or Reply(before=DROP), HEALTHY)
     gateway = chain()
     ask_and_settle(gateway)
@@ -120,7 +120,7 @@ def test_a_connection_that_was_idle_for_long_is_not_used_again(provider, single,
 
 def test_an_idle_connection_that_closes_while_it_is_looked_at_fails_no_other_call(provider, single, monkeypatch):
     assert ask_and_settle(single())[0].stop
-    for connection in list(connections._idle):
+    for connection in list(connections._idle.get()):
         if connection.sock:
             connection.sock.close()  # as when another thread is halfway through closing that gateway
     monkeypatch.setattr(connections, "SWEEP_SECONDS", 0)
