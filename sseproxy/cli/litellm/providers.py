@@ -1,7 +1,7 @@
 """Converts one deployment's `litellm_params` into a [providers] table."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from sseproxy.cli.litellm.reader import REFERENCE, Section
@@ -37,6 +37,7 @@ class Vendor(NamedTuple):
     pricing: str | None = None
     suffix: str = ""  # what our base URL has after LiteLLM's
     base_variable: str | None = None  # where LiteLLM finds an address that each user has for themselves
+    cloud: Literal["google", "aws"] | None = None  # whose login and region it needs
     own_host: str | None = None  # any other host is a compatible server, without this vendor's quirks and prices
     path_tail: str | None = None  # a pattern for the end of LiteLLM's address that our base URL does not have
 
@@ -52,11 +53,11 @@ VENDORS = {
     "openai/responses": Vendor("openai-responses", "OPENAI_API_KEY"),
     "anthropic": Vendor("anthropic", "ANTHROPIC_API_KEY"),
     "gemini": Vendor("gemini", "GEMINI_API_KEY", path_tail="/v1(beta|alpha)?$"),
-    "vertex_ai": Vendor("vertex"),
-    "vertex_ai_beta": Vendor("vertex"),
-    "bedrock": Vendor("bedrock"),
-    "bedrock/converse": Vendor("bedrock"),
-    "bedrock/invoke": Vendor("bedrock"),
+    "vertex_ai": Vendor("vertex", cloud="google"),
+    "vertex_ai_beta": Vendor("vertex", cloud="google"),
+    "bedrock": Vendor("bedrock", cloud="aws"),
+    "bedrock/converse": Vendor("bedrock", cloud="aws"),
+    "bedrock/invoke": Vendor("bedrock", cloud="aws"),
     "azure": Vendor("azure", "AZURE_API_KEY", suffix="/openai/v1", base_variable="AZURE_API_BASE"),
     "azure_ai": Vendor("azure", "AZURE_AI_API_KEY", suffix="/openai/v1", base_variable="AZURE_AI_API_BASE"),
     "deepseek": Vendor("deepseek", "DEEPSEEK_API_KEY"),
@@ -156,12 +157,12 @@ def _cloud(vendor: Vendor, params: Section, *, has_key: bool) -> Json:
     login = None if has_key else True
     if vendor.name in _AZURE:
         return present(azure_auth=login)
-    if vendor.name == "vertex":
+    if vendor.cloud == "google":
         if not (project := _setting(params, "vertex_project", "VERTEXAI_PROJECT")):
             params.note("vertex_project", "is not known; add `project` to its provider")
         location = _setting(params, "vertex_location", "VERTEXAI_LOCATION") or "us-central1"  # LiteLLM's default
         return present(google_auth=login, project=project, location=location)
-    if vendor.name == "bedrock":
+    if vendor.cloud == "aws":
         for name in ("aws_access_key_id", "aws_secret_access_key", "aws_session_token"):
             if params.values.get(name) == REFERENCE + name.upper():  # where botocore looks by itself
                 del params.values[name]
