@@ -149,7 +149,9 @@ def _of_request(record: Record) -> dict[str, Any]:
 def _of_attempt(attempt: Attempt, provider: Provider | None) -> dict[str, Any]:
     """`provider` is None if a reload has removed it."""
     address = urlsplit(provider.base_url if provider else "")
-    vendor = (provider and provider.preset) or attempt.provider
+    vendor = attempt.provider
+    if provider and provider.preset:
+        vendor = provider.preset.partition("-")[0]  # a vendor's further presets are named like bedrock-mantle
     return {
         "gen_ai.provider.name": VENDORS.get(vendor, vendor),
         "gen_ai.response.time_to_first_chunk": attempt.first_output_seconds,

@@ -68,8 +68,9 @@ def receiver(monkeypatch):
         receiver.open.set()
 
 
-def traced(receiver, headers, *records):
-    tracer = Tracer(Config.from_dict({"server": {"otlp_endpoint": receiver.url}, "providers": {"ollama": {}}}))
+def traced(receiver, headers, *records, provider=None):
+    providers = {"p": provider or {"preset": "ollama"}}
+    tracer = Tracer(Config.from_dict({"server": {"otlp_endpoint": receiver.url}, "providers": providers}))
     for each in records or [record()]:
         tracer.add(each, headers.get)
     return receiver.wait_for(1)
@@ -174,6 +175,14 @@ def test_otel_variables_change_nothing_and_the_log_quotes_neither_them_nor_the_c
     assert not other.calls and not request.dropped_attributes_count
     assert "private" not in f"{headers}{body}{caplog.text}"
     assert isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+@pytest.mark.parametrize(("preset", "vendor"), [("openai-responses", "openai"), ("bedrock-mantle", "aws.bedrock")])
+def test_every_preset_of_a_vendor_gets_its_name(receiver, monkeypatch, preset, vendor):
+    monkeypatch.setenv("KEY", made_up_key("KEY"))
+    provider = {"preset": preset, "base_url": receiver.url, "api_key_env": "KEY"}
+    _, attempt = traced(receiver, {}, record(attempts=[Attempt(provider="p", model="m")]), provider=provider)
+    assert attributes(attempt)["gen_ai.provider.name"] == vendor
 
 
 def test_what_protocol_buffers_cannot_hold_costs_no_span(receiver):
