@@ -1,1 +1,1 @@
-"""The operator's side: ledger, limits, metrics, log, captures and status page."""
+"""What requests use and cost: prices, limits, the recorder and reports."""

@@ -1,33 +1,39 @@
 """What a gateway calls: before a request, after it, and when an operator looks."""
 
 import logging
-import os
-import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from sseproxy.accounting.limits import Use, has_budget, has_dollar_budget
+from sseproxy.accounting.prices import Prices
+from sseproxy.accounting.writer import RowWriter
 from sseproxy.config import Config
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
-from sseproxy.core.record import Attempt, Record, Tokens
+from sseproxy.core.forks import PerProcess
+from sseproxy.core.record import Attempt, Billing, Record, Tokens
+from sseproxy.monitoring.health import HealthTracker
+from sseproxy.monitoring.metrics import Metrics
 from sseproxy.routing.cooldowns import Cooldowns
-from sseproxy.storage.ledger.interface import LedgerError, WrongLedger, ledger_at, locate
+from sseproxy.storage.ledger.rows import Charge, bounded, row_of
+from sseproxy.storage.ledger.store import LedgerConnection, open_ledger
+from sseproxy.storage.location import StoreError, UnusableStore, locate
 
-if TYPE_CHECKING:
-    from sseproxy.accounting.limits import Use
-    from sseproxy.accounting.writer import Writer
+__all__ = ["Recorder", "has_budget"]
 
 log = logging.getLogger("sseproxy")
 
 
-def has_budget(limits: ClientKey) -> bool:
-    return not (limits.tokens_per_day is None and limits.usd_per_day is None and limits.usd_per_month is None)
-
-
 class Recorder:
-    """Nothing is imported, started or opened until it is needed, and a forked process starts its own."""
+    """Holds requests to their limits, prices them, and gives their rows to this process's `RowWriter`.
+
+    Nothing is started or opened until it is needed.
+    """
 
     def __init__(
         self, config: Config, cooldowns: Cooldowns, metrics_folder: Callable[[], Path | None] = lambda: None
@@ -36,85 +42,107 @@ class Recorder:
         self._cooldowns = cooldowns
         self._metrics_folder = metrics_folder
         self._location = locate(config.server, config.folder, config.secrets)
-        self._recorders: dict[int, Writer] = {}  # by process id
-        self._starting = threading.Lock()
+        self._prices = Prices(config)
+        self._writer = PerProcess(self._start_writer)
+        self._close_writer: Callable[[], None] = lambda: None
+        self._is_closed = False
+
+    @property
+    def ledger(self) -> LedgerConnection:
+        return self._writer.get().connection
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._writer.get().metrics
+
+    @property
+    def health(self) -> HealthTracker:
+        return self._writer.get().health
 
     def check(self) -> None:
-        """Refuse a ledger that can never be used. One that is only locked or unreachable may come back."""
-        ledger = ledger_at(self._location)
+        """Refuses a ledger that can never be used. One that is only locked or unreachable may come back."""
         try:
-            ledger.append([])
-        except WrongLedger as error:
+            with closing(open_ledger(self._location)) as ledger:
+                ledger.append([])
+        except UnusableStore as error:
             raise ConfigError(f"server.ledger: {error}") from None
-        except LedgerError:
+        except StoreError:
             pass  # each worker reports it
-        finally:
-            ledger.close()
 
     def start(self) -> None:
-        self.recorder()
+        self._writer.get()
 
     def admit(self, key: str, limits: ClientKey) -> None:
         """Before the body is read: counts the request, or raises a 429 if the key has reached one of its limits."""
         if limits.requests_per_minute or has_budget(limits):
-            self.recorder().limits.admit(key, limits)
+            self._writer.get().limits.admit(key, limits)
 
     def reserve(self, request_id: str, key: str, limits: ClientKey, provider: str, model: str, most: Tokens) -> None:
         """Once the body is known: sets aside what `most` would cost at this target, or raises a 429.
 
         The request's record gives the reservation back.
         """
-        if has_budget(limits):
-            expected = Attempt(provider=provider, model=model, tokens=most)
-            self.recorder().limits.reserve(request_id, key, limits, expected)
+        if not has_budget(limits):
+            return
+        tokens = bounded(most) or most
+        expected = Attempt(provider=provider, model=model, tokens=tokens)
+        usd = self._prices.cost_of(expected, time.time()) if has_dollar_budget(limits) else None
+        self._writer.get().limits.reserve(request_id, key, limits, Charge(tokens.input + tokens.output, usd or 0.0))
 
-    def use_of(self, keys: Sequence[str]) -> dict[str, "Use"]:
-        return self.recorder().limits.use_of(keys)
+    def use_of(self, keys: Sequence[str]) -> dict[str, Use]:
+        return self._writer.get().limits.use_of(keys)
 
     def add_streams(self, change: int) -> None:
-        self.recorder().metrics.add_streams(change)
+        self.metrics.add_streams(change)
 
-    def record(self, record: Record, *, wait_for_price: bool = False) -> Record:
-        """Returns it with its costs. They stay unknown if a list price must be fetched and the caller will not wait."""
+    def record(self, record: Record, wait_for_price: bool = False) -> Record:
+        """Returns the record with its costs, and never raises. Outside gunicorn, its row is written by then."""
         try:
-            return self.recorder().add(record, wait_for_price)
+            writer, prices = self._writer.get(), self._prices
+            record = prices.priced(_free_if_count(record))
+            row = row_of(record, prices.charge_for(record))
+            writer.limits.warn_of_unpriced(row)
+            writer.health.add(record)
+            writer.add(row)
         except Exception:
             log.exception("Request %s could not be recorded", record.id)
-            return record
+            if started := self._writer.peek():
+                started.balances.cancel(record.id)
+        return record
 
     def exposition(self) -> tuple[bytes, str]:
-        recorder = self.recorder()
-        recorder.settle()
-        return recorder.metrics.exposition()
+        return self.metrics.exposition()
 
     def reload(self, config: Config) -> None:
         if config.server.ledger != self._config.server.ledger:
             log.warning("server.ledger has changed; that takes effect at the next start")
-        self._config = config
-        if recorder := self._recorders.get(os.getpid()):
-            recorder.configure(config)
-
-    def close(self) -> None:
-        if recorder := self._recorders.get(os.getpid()):
-            recorder.close()
+        self._config, self._prices = config, Prices(config)
+        if writer := self._writer.peek():
+            writer.retention_days = config.server.retention_days
 
     def flush(self) -> None:
-        self.recorder().flush()
+        self._writer.get().flush()
 
-    journal = property(lambda self: self.recorder().journal)
-    metrics = property(lambda self: self.recorder().metrics)
-    health = property(lambda self: self.recorder().health)
-    limits = property(lambda self: self.recorder().limits)
+    def close(self) -> None:
+        """Writes what is waiting, and ends the thread. A request that ends later still gets its row."""
+        self._is_closed = True
+        self._close_writer()
+        if writer := self._writer.peek():  # another thread may still be closing it
+            writer.close()
 
-    def recorder(self) -> "Writer":
-        return self._recorders.get(os.getpid()) or self._start(os.getpid())
+    def _start_writer(self) -> RowWriter:
+        retention_days = self._config.server.retention_days
+        writer = RowWriter(self._location, retention_days, self._cooldowns, self._metrics_folder())
+        # This runs once: at `close`, when the recorder is dropped, or at exit. It then lets go of the writer.
+        self._close_writer = weakref.finalize(self, writer.close)
+        if self._is_closed:
+            self._close_writer()
+        return writer
 
-    def _start(self, pid: int) -> "Writer":
-        from sseproxy.accounting.writer import Writer
 
-        with self._starting:
-            if pid not in self._recorders:
-                folder = self._metrics_folder()
-                self._recorders[pid] = Writer(self._config, self._location, self._cooldowns, folder)
-                weakref.finalize(self, self._recorders[pid].close)  # also runs at exit
-        return self._recorders[pid]
+def _free_if_count(record: Record) -> Record:
+    """Counting a prompt's tokens uses none."""
+    if record.operation != "count":
+        return record
+    attempts = [replace(each, tokens=None, estimate=None, billing=Billing(usd=0.0)) for each in record.attempts]
+    return replace(record, tokens=None, attempts=attempts)

@@ -1,94 +1,80 @@
-"""The background thread that takes finished requests to the metrics and the ledger."""
+"""Writes a process's rows to the ledger, and keeps them in memory while the ledger fails."""
 
 import logging
+import math
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from sseproxy.accounting.costs import Costs
-from sseproxy.accounting.journal import Journal
-from sseproxy.accounting.limits import Limits
-from sseproxy.accounting.prices import NotLookedUp
-from sseproxy.config import Config
-from sseproxy.core.record import Record
-from sseproxy.monitoring.health import Board
+from sseproxy.accounting.limits import Balances, Limits
+from sseproxy.monitoring.health import HealthTracker
 from sseproxy.monitoring.metrics import Metrics
 from sseproxy.routing.cooldowns import Cooldowns
-from sseproxy.storage.ledger.interface import Location
+from sseproxy.storage.ledger.interface import HOLD_SECONDS, Ledger, index_update
+from sseproxy.storage.ledger.rows import Row
+from sseproxy.storage.ledger.store import LedgerConnection
+from sseproxy.storage.ledger.totals import expired
+from sseproxy.storage.location import Location, RedisAddress, StoreError
 
 INTERVAL = 0.25  # seconds between writes: what `kill -9` can lose, and how late other workers learn of spend
 CATCHING_UP = 0.02  # the same while many rows wait to be indexed or removed
+BATCH = 1000
+MAX_BACKLOG = 50_000  # rows; about 60 MB
+RETRY_SECONDS = 2.0
+INDEX_SECONDS = 2.0
+PRUNE_SECONDS = 3600.0
+DAYS_IN_MEMORY = 31
 
 log = logging.getLogger("sseproxy")
 
 
-class Writer:
-    def __init__(self, config: Config, location: Location, cooldowns: Cooldowns, folder: Path | None) -> None:
-        self.journal = Journal(location)
-        self.metrics = Metrics(folder, self.journal.health)
-        self.health = Board(self.journal)
-        self._costs = Costs(config)
-        self._retention_days = config.server.retention_days
-        self.limits = Limits(self.journal.counters, self._costs, self._settle_for)
-        self._cooldowns = cooldowns
-        self._cooled: deque[tuple[str, float]] = deque(maxlen=10_000)
-        self._adopted: dict[str, float] = {}
-        if self.journal.shares_cooldowns:
-            cooldowns.on_cool = lambda name, due: self._cooled.append((name, due))
-        self._queue: deque[Record] = deque()
-        self._keys_queued: set[str | None] = set()
-        self._settling = threading.Lock()
-        self._flushing = threading.Lock()
-        self._stop = threading.Event()
+class RowWriter:
+    """The only class that writes rows. Its thread also indexes and prunes them, and shares what workers share."""
+
+    def __init__(
+        self, location: Location, retention_days: int | None, cooldowns: Cooldowns, metrics_folder: Path | None
+    ) -> None:
+        self.retention_days = retention_days
+        self.connection = LedgerConnection(location)
+        self.balances = Balances(self.connection)
+        self.limits = Limits(self.balances)
+        self.health = HealthTracker(self.connection)
+        self.metrics = Metrics(metrics_folder, self._status)
+        self._cooldowns = _SharedCooldowns(cooldowns, self.connection) if isinstance(location, RedisAddress) else None
+        self._backlog_lock = threading.Lock()  # never held while waiting for the ledger
+        self._backlog: deque[Row] = deque()
+        self._batch: list[Row] = []
+        self._dropped = 0
+        self._retry_at = self._renew_at = self._index_at = self._prune_at = 0.0
+        # gunicorn lets a worker finish on SIGTERM. Any other program may die at once, with no exit hook run.
+        under_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn/")
+        self._writes_at_once = location is not None and not under_gunicorn
         self._pid = os.getpid()
+        self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sseproxy-recorder", daemon=True)
         self._thread.start()
 
-    def configure(self, config: Config) -> None:
-        self._costs.configure(config)
-        self._retention_days = config.server.retention_days
-
-    def add(self, record: Record, wait_for_price: bool) -> Record:
-        try:
-            self.health.add(record)
-            record = self._costs.priced(record, wait=wait_for_price)
-        except NotLookedUp:
-            pass  # the thread prices it
-        finally:
-            self._enqueue(record)
-            if self._stop.is_set():  # a request that outlived the thread
-                self._finish()
-        return record
-
-    def settle(self) -> None:
-        """Price and count what is queued. This waits for no file, server or price look-up."""
-        with self._settling:
-            rows = []
-            self._keys_queued.clear()
-            for _ in range(len(self._queue)):
-                record = self._queue.popleft()
-                try:
-                    rows.append(self._costs.row(record))
-                    self.limits.warn_of_unpriced(rows[-1])
-                except NotLookedUp:
-                    self._enqueue(record)
-                except Exception:
-                    log.exception("Request %s could not be recorded", record.id)
-                    self.journal.counters.cancel(record.id)
-            if rows:
-                self.journal.add(rows)
-                self.metrics.count(rows)
+    def add(self, row: Row) -> None:
+        self.balances.settle(row)
+        with self._backlog_lock:
+            if len(self._backlog) < MAX_BACKLOG:
+                self._backlog.append(row)
+            else:
+                if not self._dropped:
+                    log.error("%d rows are waiting for the ledger, so newer ones are dropped", MAX_BACKLOG)
+                self._dropped += 1
+        self.metrics.count([row])
+        if self._stop.is_set():  # the request has outlived the thread
+            self._finish()
+        elif self._writes_at_once:
+            self.connection.ask(self._write_batch)  # after one failure this returns at once, and the thread retries
 
     def flush(self) -> None:
-        with self._flushing:
-            self.settle()
-            self.journal.write()
-            self.health.share()
-            if self._costs.look_up():
-                self.settle()
-                self.journal.write()
+        self._write_backlog()
+        self.health.share()
 
     def close(self) -> None:
         if self._pid == os.getpid():  # a forked process inherits the exit hook, but not the thread
@@ -96,44 +82,107 @@ class Writer:
             if self._thread is not threading.current_thread():
                 self._thread.join()
 
-    def _enqueue(self, record: Record) -> None:
-        self._queue.append(record)
-        self._keys_queued.add(record.key)
-
-    def _settle_for(self, keys: Iterable[str]) -> None:
-        """Other keys' requests are left to the thread, since one batch costs much less than each alone."""
-        if not self._keys_queued.isdisjoint(keys) or self._settling.locked():
-            self.settle()
-
     def _run(self) -> None:
         while True:
             behind = False
             try:
                 self.flush()
-                self._share_cooldowns()
-                behind = self.journal.index()
-                behind |= self.journal.prune(self._retention_days)
+                if self._cooldowns:
+                    self._cooldowns.share()
+                behind = self._index()
+                behind |= self._prune()
                 self.metrics.publish()
             except Exception:
                 log.exception("Recording failed")
             if self._stop.wait(CATCHING_UP if behind else INTERVAL):
                 return self._finish()
 
-    def _share_cooldowns(self) -> None:
-        if not self.journal.shares_cooldowns:
+    def _finish(self) -> None:
+        self._retry_at = self._renew_at = 0
+        self.flush()
+        _, waiting, _ = self._status()
+        if waiting and self.connection.problem:
+            log.error("%d rows were never written: %s", waiting, self.connection.problem)
+        self.connection.disconnect()
+        self.metrics.publish()
+
+    def _write_backlog(self) -> None:
+        if time.monotonic() < self._retry_at:
             return
-        ours = dict(self._cooled.popleft() for _ in range(len(self._cooled)))
-        shared = self.journal.swap_cooldowns(ours)
+        batches = math.ceil(len(self._backlog) / BATCH)
+        if self.connection.problem or self._batch or self._holds_are_due():
+            batches += 1
+        try:
+            for _ in range(batches):
+                with self.connection.use() as ledger:
+                    self._write_batch(ledger)
+        except StoreError:
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+
+    def _write_batch(self, ledger: Ledger) -> None:
+        with self._backlog_lock:
+            if not self._batch:  # a batch that failed is sent again unchanged, as `Ledger.append` asks
+                self._batch = [self._backlog.popleft() for _ in range(min(BATCH, len(self._backlog)))]
+        if not (self._batch or self.connection.problem or self._holds_are_due()):
+            return  # another thread has written it all
+        with self.balances.writing(self._batch) as holds:
+            ledger.append(self._batch, holds)
+        self._batch = []
+        self._renew_at = time.monotonic() + HOLD_SECONDS / 3
+        if self.connection.problem:
+            log.warning("The ledger works again")
+            self.connection.problem = None
+
+    def _holds_are_due(self) -> bool:
+        return self.balances.has_unshared or (bool(self.balances.held) and time.monotonic() > self._renew_at)
+
+    def _index(self) -> bool:
+        """Index some of the rows that any worker has written. True if more are waiting."""
+        if self.connection.problem or not self.connection.location or time.monotonic() < self._index_at:
+            return False
+        self._index_at = time.monotonic() + INDEX_SECONDS
+        with suppress(StoreError):
+            with self.connection.use() as ledger:
+                after = ledger.indexed_to()
+                entries = ledger.entries(BATCH, after, oldest_first=True)
+            if entries:
+                update = index_update(after, entries)
+                with self.connection.use() as ledger:
+                    if ledger.index(update) and len(entries) == BATCH:  # a worker that came second stands back
+                        self._index_at = 0
+        return not self._index_at
+
+    def _prune(self) -> bool:
+        """True if more is waiting to be removed."""
+        if self.connection.problem or time.monotonic() < self._prune_at:
+            return False
+        cutoffs = expired(time.time(), self.retention_days or (None if self.connection.location else DAYS_IN_MEMORY))
+        if done := self.connection.ask(lambda ledger: ledger.prune(cutoffs)):
+            self._prune_at = time.monotonic() + PRUNE_SECONDS
+            self.balances.forget(cutoffs.meters)
+        return not done
+
+    def _status(self) -> tuple[bool, int, int]:
+        """Whether the ledger is failing, how many rows wait for it, and how many were dropped."""
+        with self._backlog_lock:
+            return bool(self.connection.problem), len(self._backlog) + len(self._batch), self._dropped
+
+
+class _SharedCooldowns:
+    """Tells other machines of this process's cool-downs, through Redis, and adopts theirs."""
+
+    def __init__(self, cooldowns: Cooldowns, connection: LedgerConnection) -> None:
+        self._cooldowns = cooldowns
+        self._connection = connection
+        self._adopted: dict[str, float] = {}
+        unshared: deque[tuple[str, float]] = deque(maxlen=10_000)
+        self._unshared = unshared
+        cooldowns.on_cool = lambda name, due: unshared.append((name, due))  # the table must not keep this object alive
+
+    def share(self) -> None:
+        ours = dict(self._unshared.popleft() for _ in range(len(self._unshared)))
+        shared = self._connection.ask(lambda ledger: ledger.swap_cooldowns(ours)) or {}
         # Each is adopted once, or it would come back after a success here had ended it.
         for name, due in shared.items() - self._adopted.items() - ours.items():
             self._cooldowns.adopt(name, due)
         self._adopted = shared
-
-    def _finish(self) -> None:
-        self.settle()
-        while self._queue:
-            self._costs.look_up()
-            self.settle()
-        self.health.share()
-        self.journal.close()
-        self.metrics.publish()

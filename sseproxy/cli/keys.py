@@ -20,8 +20,8 @@ from sseproxy.config.keys import Key, key_entry
 from sseproxy.config.loading import outline, unmatched
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
-from sseproxy.storage.keys.store import PREFIX, KeyStore, KeyStoreError, StoredKey, digest_of, store_beside
-from sseproxy.storage.ledger.interface import locate
+from sseproxy.storage.keys.store import PREFIX, KeyStore, StoredKey, digest_of, open_key_store
+from sseproxy.storage.location import StoreError, locate
 
 NONE = "none"
 
@@ -128,9 +128,9 @@ def _opened(path: str | None, changing: str | None = None) -> Iterator[tuple[Key
             raise ConfigError(f"{path}: keys.{changing} is set there; change that file and reload, or use another name")
         if (ledger := locate(config.server.as_program(), config.folder, config.secrets)) is None:
             raise ConfigError(f"{path}: server.ledger is false, and keys are stored beside the ledger; set one")
-        with closing(store_beside(ledger)) as store:
+        with closing(open_key_store(ledger)) as store:
             yield store, config
-    except (ConfigError, KeyStoreError) as error:
+    except (ConfigError, StoreError) as error:
         raise click.ClickException(str(error)) from None
 
 

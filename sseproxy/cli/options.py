@@ -1,7 +1,4 @@
-"""Where the commands look for the configuration.
-
-How the commands that read the ledger find it.
-"""
+"""How the commands find the configuration and the ledger."""
 
 import os
 from collections.abc import Iterator
@@ -23,7 +20,8 @@ def config_path(given: str | None) -> str | None:
 
 
 if TYPE_CHECKING:
-    from sseproxy.storage.ledger.interface import Ledger, Location
+    from sseproxy.storage.ledger.interface import Ledger
+    from sseproxy.storage.location import Location
 
 ledger_config_option = click.option(
     "--config", metavar="FILE", envvar="SSEPROXY_CONFIG", help="Read the ledger that this file names."
@@ -34,12 +32,13 @@ ledger_option = click.option("--ledger", metavar="FILE|URL", help="Read this led
 @contextmanager
 def reading(config: str | None, ledger: str | None) -> Iterator["Ledger"]:
     from sseproxy.core.errors import ConfigError
-    from sseproxy.storage.ledger.interface import LedgerError, ledger_at
+    from sseproxy.storage.ledger.store import open_ledger
+    from sseproxy.storage.location import StoreError
 
     try:
-        with closing(ledger_at(locate_ledger(config, ledger), create=False)) as source:
+        with closing(open_ledger(locate_ledger(config, ledger), create=False)) as source:
             yield source
-    except (ConfigError, LedgerError) as error:
+    except (ConfigError, StoreError) as error:
         raise click.ClickException(str(error)) from None
 
 
@@ -51,7 +50,7 @@ def locate_ledger(config: str | None, ledger: str | None) -> "Location":
     from sseproxy.config.schema import Server
     from sseproxy.config.tables import typed, variables
     from sseproxy.core.errors import ConfigError
-    from sseproxy.storage.ledger.interface import locate
+    from sseproxy.storage.location import locate
 
     config = config or (None if ledger else config_path(None))
     folder = Path(config).absolute().parent if config else Path.cwd()

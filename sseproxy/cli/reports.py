@@ -1,7 +1,4 @@
-"""`sseproxy usage`: tokens, cost and endings from the ledger.
-
-`sseproxy show`: one request and its attempts.
-"""
+"""The commands that read the ledger: `sseproxy usage` and `sseproxy show`."""
 
 from datetime import datetime
 
@@ -45,8 +42,7 @@ def usage(
     as_csv: bool,
 ) -> None:
     """Show tokens, cost and endings from the ledger."""
-    from sseproxy.accounting import report
-    from sseproxy.accounting.grouping import grouped
+    from sseproxy.accounting import reports
 
     first, last = (since or datetime.min).date().isoformat(), (until or datetime.max).date().isoformat()
     if first > last:
@@ -55,8 +51,8 @@ def usage(
         raise click.UsageError("Choose --json or --csv, not both.")
     by = tuple(dict.fromkeys(by))
     with reading(config, ledger) as source:
-        groups = grouped(source, by, first, last)
-    write = report.as_json if as_json else report.as_csv if as_csv else report.as_table
+        groups = reports.grouped(source, by, first, last)
+    write = reports.usage_as_json if as_json else reports.usage_as_csv if as_csv else reports.usage_as_table
     click.echo(write(by, groups), nl=False)
 
 
@@ -73,13 +69,15 @@ def show(request_id: str, config: str | None, ledger: str | None, as_json: bool)
 
     ID is the gateway's request id, the caller's x-request-id, or the id that a provider gave.
     """
-    from sseproxy.accounting import details
-    from sseproxy.storage.ledger.search import find
+    from sseproxy.accounting import reports
+    from sseproxy.storage.ledger.store import find
 
     with reading(config, ledger) as source:
         rows = find(source, request_id.strip(), MOST + 1)
     if not rows:
         raise click.ClickException(f"No request has the id {request_id!r}. A request has a row once it has ended.")
-    click.echo(details.as_json(rows[:MOST]) if as_json else "\n\n".join(map(details.as_text, rows[:MOST])))
+    click.echo(
+        reports.requests_as_json(rows[:MOST]) if as_json else "\n\n".join(map(reports.request_as_text, rows[:MOST]))
+    )
     if len(rows) > MOST:
         click.echo(f"More requests have this id. These are the newest {MOST}.", err=True)

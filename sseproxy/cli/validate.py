@@ -13,8 +13,8 @@ from sseproxy.config.keys import Key
 from sseproxy.config.loading import outline, overlap, unmatched
 from sseproxy.config.tables import nearest
 from sseproxy.core.errors import ConfigError
-from sseproxy.storage.keys.store import KeyStoreError, store_beside
-from sseproxy.storage.ledger.interface import locate
+from sseproxy.storage.keys.store import open_key_store
+from sseproxy.storage.location import StoreError, locate
 
 
 @click.command()
@@ -76,9 +76,9 @@ def _on_this_machine(path: str) -> Iterator[str]:
         yield f"server.ledger: {ledger} cannot be written; name a file in a folder that exists and is writable"
     elif ledger:
         try:
-            with closing(store_beside(ledger)) as store:
+            with closing(open_key_store(ledger)) as store:
                 yield from _stored_keys([key.as_key(name) for name, key in store.read().items()], config)
-        except KeyStoreError as error:
+        except StoreError as error:
             yield f"server.ledger: {error}"
 
 

@@ -1,6 +1,6 @@
-"""What is remembered of one provider's attempts, and what state follows from it.
+"""Each provider's recent attempts, and the state that follows from them.
 
-Every provider's history, kept as one note in the ledger, so that all workers and machines judge alike.
+All histories are one note in the ledger, so that all workers and machines judge alike.
 """
 
 import threading
@@ -14,9 +14,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from sseproxy.accounting.journal import Journal
 from sseproxy.core.record import Attempt, Record
-from sseproxy.storage.ledger.interface import LedgerError
+from sseproxy.storage.ledger.store import LedgerConnection
+from sseproxy.storage.location import StoreError
 
 Result = Literal["answered", "failed", "limited", "silent"]
 State = Literal["down", "hanging", "rate limited", "degraded", "recovering", "healthy", "idle"]
@@ -151,9 +151,11 @@ TRIES = 3
 FORGET_SECONDS = 7 * 86400
 
 
-class Board:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+class HealthTracker:
+    """Adds the attempts of this process to the shared histories."""
+
+    def __init__(self, connection: LedgerConnection) -> None:
+        self._connection = connection
         self._arriving: deque[Record] = deque(maxlen=MAX_WAITING)
         self._unshared: deque[Record] = deque(maxlen=MAX_WAITING)
         self._last_read: str | None = None
@@ -165,14 +167,14 @@ class Board:
 
     def share(self) -> None:
         """If other workers keep writing first, or the ledger fails, the records wait for the next call."""
-        with self._lock, suppress(LedgerError):
+        with self._lock, suppress(StoreError):
             self._unshared.extend(self._arriving.popleft() for _ in range(len(self._arriving)))
             for _ in range(TRIES):
-                if not self._unshared or self._journal.problem:
+                if not self._unshared or self._connection.problem:
                     return
                 old = self._read()
                 new = msgspec.json.encode(updated(old, self._unshared)).decode()
-                with self._journal.use() as ledger:
+                with self._connection.use() as ledger:
                     if ledger.amend(NOTE, old, new):
                         self._last_read = new
                         self._unshared.clear()
@@ -181,13 +183,13 @@ class Board:
         """Without the ledger: what it last held, and what this process has seen since."""
         self.share()
         with self._lock:
-            if not self._journal.problem:
-                with suppress(LedgerError):
+            if not self._connection.problem:
+                with suppress(StoreError):
                     self._read()
             return updated(self._last_read, self._unshared)
 
     def _read(self) -> str | None:
-        with self._journal.use() as ledger:
+        with self._connection.use() as ledger:
             self._last_read = ledger.note(NOTE)
         return self._last_read
 

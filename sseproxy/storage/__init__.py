@@ -1,1 +1,1 @@
-"""What a gateway keeps between requests: client keys and stored responses."""
+"""What a gateway keeps between requests, in SQLite or Redis: the ledger, client keys and stored responses."""

@@ -58,7 +58,7 @@ class Caller:
 def site(tmp_path, provider, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TEAM_KEY", made_up_key("TEAM_KEY"))
-    monkeypatch.setattr("sseproxy.storage.keys.mirror.INTERVAL", 0.02)
+    monkeypatch.setattr("sseproxy.storage.keys.directory.INTERVAL", 0.02)
     with ExitStack() as stack:
         yield Site(tmp_path, provider, stack)
 

@@ -34,8 +34,8 @@ def test_two_gateways_follow_a_key_from_its_making_to_its_end(anywhere):
 
 
 def test_a_new_key_works_at_once(site, monkeypatch):
-    monkeypatch.setattr("sseproxy.storage.keys.mirror.INTERVAL", 600)
-    monkeypatch.setattr("sseproxy.storage.keys.mirror.MIN_INTERVAL", 0)
+    monkeypatch.setattr("sseproxy.storage.keys.directory.INTERVAL", 600)
+    monkeypatch.setattr("sseproxy.storage.keys.directory.MIN_INTERVAL", 0)
     gateway = site.gateway()
     assert gateway.ask().status_code == 200
     for name in ("first", "second"):

@@ -17,8 +17,8 @@ from msgspec.json import encode
 from msgspec.structs import astuple
 
 from sseproxy.core.record import Attempt
-from sseproxy.storage.ledger.interface import ledger_at
-from sseproxy.storage.ledger.search import Filter, find, index_update, search
+from sseproxy.storage.ledger.interface import index_update
+from sseproxy.storage.ledger.store import Filter, find, open_ledger, search
 from tests.benchmark.processes import Tree
 from tests.ops.conftest import RedisServer
 from tests.ops.samples import row
@@ -105,7 +105,7 @@ def keys(location, options):
 
 def rows(location, options):
     place = location()
-    with closing(ledger_at(place)) as ledger:
+    with closing(open_ledger(place)) as ledger:
         for batch in month_of_rows(options.rows):
             ledger.append(batch)
             after = ledger.indexed_to()
@@ -130,7 +130,7 @@ def upgrade(location, options):
     for batch in month_of_rows(options.rows):
         write_in_format_1(place, [(each.started_at, encode(astuple(each)[:26]).decode()) for each in batch])
     started, waits = time.monotonic(), []
-    with gateway(place, 1) as (_, call), closing(ledger_at(place, create=False)) as ledger:
+    with gateway(place, 1) as (_, call), closing(open_ledger(place, create=False)) as ledger:
         ready, last = time.monotonic() - started, ledger.entries(1)[0][0]
         while ledger.indexed_to() < last:
             waits.append(seconds(call))

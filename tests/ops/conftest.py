@@ -5,8 +5,9 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 import redis
 
-from sseproxy.accounting import journal
-from sseproxy.storage.ledger.interface import RedisAddress, ledger_at
+from sseproxy.accounting import writer
+from sseproxy.storage.ledger.store import open_ledger
+from sseproxy.storage.location import RedisAddress
 from tests.ops import samples
 from tests.ops.programs import program
 from tests.support.environment import free_port, made_up_key, wait_for
@@ -58,7 +59,7 @@ def location(request, file):
 
 @pytest.fixture
 def ledger(location):
-    with closing(ledger_at(location)) as ledger:
+    with closing(open_ledger(location)) as ledger:
         yield ledger
 
 
@@ -72,5 +73,5 @@ def operations():
 @pytest.fixture(autouse=True)
 def _key_and_quick_retries(monkeypatch):
     monkeypatch.setenv("TEAM_KEY", made_up_key("TEAM_KEY"))
-    monkeypatch.setattr(journal, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(writer, "RETRY_SECONDS", 0)
     monkeypatch.setattr("sseproxy.accounting.writer.INTERVAL", 0.02)

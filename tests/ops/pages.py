@@ -9,7 +9,7 @@ from sseproxy.web.status_pages.rendering import Site
 
 
 def site_of(ops, origin="http://127.0.0.1", **more):
-    config, recorder = ops._config, ops.recorder()
+    config, recorder = ops._config, ops
     keys = [Key(name, settings) for name, settings in config.keys.items()]
     site = Site(config=config, recorder=recorder, origin=origin, **{"keys": keys, "keys_needed": bool(keys)} | more)
     site.catch_up()

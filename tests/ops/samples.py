@@ -12,8 +12,8 @@ from sseproxy.config import Config
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt, Record, Tokens
 from sseproxy.routing.cooldowns import Cooldowns
-from sseproxy.storage.ledger.interface import ledger_at
 from sseproxy.storage.ledger.rows import row_of
+from sseproxy.storage.ledger.store import open_ledger
 
 TOKENS = Tokens(input=100, output=20)
 USD = 0.1  # what TOKENS cost at the provider "paid"
@@ -63,12 +63,12 @@ def operations(ledger, *, cooldowns=None, standalone=True, **settings):
 
 def stored(location, count=10_000):
     """The rows of a ledger, oldest first."""
-    with closing(ledger_at(location, create=False)) as ledger:
+    with closing(open_ledger(location, create=False)) as ledger:
         return ledger.recent(count)[::-1]
 
 
 def indexed(location):
-    with closing(ledger_at(location, create=False)) as ledger:
+    with closing(open_ledger(location, create=False)) as ledger:
         return not ledger.entries(1, ledger.indexed_to())
 
 

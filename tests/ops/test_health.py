@@ -131,22 +131,22 @@ def test_workers_that_write_at_once_lose_nothing(operations, location):
             time.sleep(0.001)
     for ops in workers:
         ops.close()
-    trouble = operations(location).recorder().health.histories()["openai"].trouble
+    trouble = operations(location).health.histories()["openai"].trouble
     assert (trouble.setbacks, trouble.taken_by) == (120, {"paid": 120})
 
 
 def test_without_its_ledger_a_worker_judges_by_what_it_sees_and_shares_that_later(operations, redis_server):
     ops = operations(redis_server.address)
     ops.record(record())
-    ops.recorder().flush()
+    ops.flush()
     redis_server.stop()
     for _ in range(3):
         ops.record(record(attempts=[Attempt(provider="openai", model="m", **REFUSED)]))
-    states = {name: each.state(time.time()) for name, each in ops.recorder().health.histories().items()}
+    states = {name: each.state(time.time()) for name, each in ops.health.histories().items()}
     assert states == {"paid": "healthy", "openai": "down"}
     redis_server.start()
-    ops.recorder().flush()
-    assert operations(redis_server.address).recorder().health.histories()["openai"].trouble.setbacks == 3
+    ops.flush()
+    assert operations(redis_server.address).health.histories()["openai"].trouble.setbacks == 3
 
 
 def test_a_damaged_note_is_begun_afresh():

@@ -11,8 +11,9 @@ import pytest
 
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.record import Attempt, Tokens
-from sseproxy.storage.ledger.interface import WrongLedger, ledger_at
+from sseproxy.storage.ledger.store import open_ledger
 from sseproxy.storage.ledger.totals import DAY, Totals, day_of, expired, month_of
+from sseproxy.storage.location import UnusableStore
 from tests.ops.samples import HOSTILE, record, row, stored
 from tests.support.environment import wait_for
 
@@ -84,7 +85,7 @@ def test_pruning_keeps_the_meters_of_this_month(ledger):
 
 def test_retention_is_a_setting(operations, file, monkeypatch):
     monkeypatch.setattr("sseproxy.storage.ledger.sqlite.PRUNE_ROWS", 2)
-    with closing(ledger_at(file)) as ledger:
+    with closing(open_ledger(file)) as ledger:
         ledger.append([row(started_at=time.time() - days * DAY) for days in (400, 50, 40, 30, 9, 7, 0)])
     forever = operations(file)
     forever.start()
@@ -95,10 +96,10 @@ def test_retention_is_a_setting(operations, file, monkeypatch):
 
 
 def test_writers_that_start_together_share_one_ledger(location, monkeypatch):
-    monkeypatch.setattr("sseproxy.storage.ledger.sqlite_file.TIMEOUT", 30)
+    monkeypatch.setattr("sseproxy.storage.sqlite.TIMEOUT", 30)
 
     def work(_):
-        with closing(ledger_at(location)) as ledger:
+        with closing(open_ledger(location)) as ledger:
             ledger.append([row() for _ in range(10)])
             return sum(ledger.admit("team", 25).wait == 0 for _ in range(10))
 
@@ -139,7 +140,7 @@ def test_a_version_1_file_opens_and_grows(operations, file):
     ops = operations(file)
     ops.record(record())
     ops.close()
-    with closing(ledger_at(file)) as ledger:
+    with closing(open_ledger(file)) as ledger:
         assert ledger.totals("days", ["key"], *ALWAYS)["team",][:7] == (4, 2, 1, 0, 1, 1400, 120)
 
 
@@ -183,16 +184,16 @@ def test_a_missing_folder_is_refused(operations, tmp_path):
 
 
 def test_redis_of_a_newer_format_is_refused(redis_server):
-    with closing(ledger_at(redis_server.address)) as ledger, redis_server.client() as server:
+    with closing(open_ledger(redis_server.address)) as ledger, redis_server.client() as server:
         ledger.append([row()])
         assert server.set("sseproxy:version", 3, get=True) == "2"
-    with pytest.raises(WrongLedger, match="has format 3"):
+    with pytest.raises(UnusableStore, match="has format 3"):
         stored(redis_server.address)
 
 
 def test_redis_stores_a_batch_once_if_its_reply_was_lost(redis_server):
     rows = [row(), row()]
-    with closing(ledger_at(redis_server.address)) as ledger:
+    with closing(open_ledger(redis_server.address)) as ledger:
         ledger.append(rows)
         ledger.close()
         ledger.append(rows)

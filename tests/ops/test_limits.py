@@ -6,7 +6,7 @@ import pytest
 
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt
-from sseproxy.storage.ledger.interface import ledger_at
+from sseproxy.storage.ledger.store import open_ledger
 from sseproxy.storage.ledger.totals import DAY
 from tests.ops.samples import TOKENS, admit, admitted, config, record, row
 
@@ -54,7 +54,7 @@ def test_the_refusal_names_the_limit_and_when_it_lifts(operations, monkeypatch, 
 
 
 def test_other_keys_and_earlier_periods_do_not_count(operations, file):
-    with closing(ledger_at(file)) as ledger:
+    with closing(open_ledger(file)) as ledger:
         ledger.append([row(key="other", usd=5), row(started_at=time.time() - 32 * DAY, usd=5)])
     assert admitted(operations(file, tokens_per_day=1, usd_per_month=0.01), 2) == 1
 

@@ -9,7 +9,8 @@ import pytest
 
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.record import Attempt, Billing
-from sseproxy.storage.ledger.interface import LedgerError, RedisAddress, ledger_at
+from sseproxy.storage.ledger.store import open_ledger
+from sseproxy.storage.location import RedisAddress, StoreError
 from tests.ops.conftest import RedisServer
 from tests.ops.programs import program
 from tests.ops.samples import admitted, indexed, record, row, stored
@@ -28,7 +29,7 @@ def test_a_file_that_is_moved_under_several_workers_keeps_its_rows(operations, f
         workers[number % 3].record(each)
         if number % 30 == 29 and number // 30 < len(places):
             for worker in workers:
-                worker.recorder().flush()
+                worker.flush()
             for suffix in suffixes:
                 file.with_name(file.name + suffix).rename(f"{places[number // 30]}{suffix}")
     for worker in workers:
@@ -42,7 +43,7 @@ def test_a_file_that_is_moved_under_several_workers_keeps_its_rows(operations, f
 
 
 def test_a_worker_that_starts_before_the_others_notice_a_move_gets_a_file_of_its_own(file):
-    with closing(ledger_at(file)) as running, closing(ledger_at(file)) as starting:
+    with closing(open_ledger(file)) as running, closing(open_ledger(file)) as starting:
         running.append([before := row()])
         moved = file.rename(file.with_suffix(".old"))
         starting.append([first := row()])
@@ -51,16 +52,16 @@ def test_a_worker_that_starts_before_the_others_notice_a_move_gets_a_file_of_its
 
 
 def test_a_move_just_before_the_end_loses_nothing(file):
-    with closing(ledger_at(file)) as ledger:
+    with closing(open_ledger(file)) as ledger:
         ledger.append([kept := row()])
         moved = file.rename(file.with_suffix(".old"))
     assert stored(moved) == [kept]
 
 
 def test_a_file_that_takes_its_place_is_not_mixed_with_it(file):
-    with closing(ledger_at(backup := file.with_name("backup.db"))) as ledger:
+    with closing(open_ledger(backup := file.with_name("backup.db"))) as ledger:
         ledger.append([restored := row()])
-    with closing(ledger_at(file)) as ledger:
+    with closing(open_ledger(file)) as ledger:
         ledger.append([row(), row()])
         backup.replace(file)
         ledger.append([later := row()])
@@ -70,7 +71,7 @@ def test_a_file_that_takes_its_place_is_not_mixed_with_it(file):
 def test_budgets_carry_on_when_the_file_is_removed(operations, file):
     ops = operations(file, tokens_per_day=1200)
     assert admitted(ops, 6) == 6
-    ops.recorder().flush()
+    ops.flush()
     file.unlink()
     assert admitted(ops, 1) == 1
     ops.close()
@@ -78,22 +79,22 @@ def test_budgets_carry_on_when_the_file_is_removed(operations, file):
 
 
 def test_a_copy_of_the_one_file_holds_what_has_been_indexed(operations, file, monkeypatch):
-    monkeypatch.setattr("sseproxy.accounting.journal.INDEX_SECONDS", 0)
+    monkeypatch.setattr("sseproxy.accounting.writer.INDEX_SECONDS", 0)
     ops = operations(file)
     ops.record(record())
-    ops.recorder().flush()
+    ops.flush()
     wait_for(lambda: indexed(file))
-    with ops.recorder().journal.use():  # the checkpoint is over
+    with ops.ledger.use():  # the checkpoint is over
         assert len(stored(shutil.copyfile(file, file.with_name("copy.db")))) == 1
 
 
-@pytest.mark.parametrize("command", ["xadd", "hset", "sadd", "set", "setnx"])
+@pytest.mark.parametrize("command", ["xadd", "hset", "sadd", "set", "get"])
 def test_a_batch_that_redis_refuses_in_part_fails_and_is_later_stored_once(redis_server, command):
     rows = [row(user="ann"), row("other")]
-    with closing(ledger_at(redis_server.address)) as ledger, redis_server.client() as server:
+    with closing(open_ledger(redis_server.address)) as ledger, redis_server.client() as server:
         server.execute_command("ACL", "SETUSER", "default", f"-{command}")
         for _ in range(2):
-            with pytest.raises(LedgerError):
+            with pytest.raises(StoreError):
                 ledger.append(rows)
         server.execute_command("ACL", "SETUSER", "default", f"+{command}")
         ledger.append(rows)
@@ -106,19 +107,19 @@ def test_a_batch_that_stops_at_a_key_of_another_type_goes_on_from_there(operatio
         server.set("sseproxy:meters", "not a set")
         ops = operations(redis_server.address)
         ops.record(record())
-        wait_for(lambda: ops.recorder().journal.problem)
+        wait_for(lambda: ops.ledger.problem)
         server.delete("sseproxy:meters")
     ops.close()
-    with closing(ledger_at(redis_server.address)) as ledger:
+    with closing(open_ledger(redis_server.address)) as ledger:
         assert len(ledger.recent(9)) == ledger.totals("days", ["key"], "0", "9")["team",].requests == 1
     assert ops.use_of(["team"]) == {"team": (0.1, 0.1, 120)}
 
 
 def test_rows_wait_while_redis_is_full(redis_server):
     rows = [row()]
-    with closing(ledger_at(redis_server.address)) as ledger, redis_server.client() as server:
+    with closing(open_ledger(redis_server.address)) as ledger, redis_server.client() as server:
         server.config_set("maxmemory", 1)
-        with pytest.raises(LedgerError, match="maxmemory"):
+        with pytest.raises(StoreError, match="maxmemory"):
             ledger.append(rows)
         server.config_set("maxmemory", 0)
         ledger.append(rows)
@@ -147,7 +148,7 @@ def test_a_cluster_is_refused_at_the_start(operations, tmp_path):
 
 
 def test_a_fault_in_pricing_leaves_a_row_of_unknown_cost(operations, file, monkeypatch, caplog):
-    monkeypatch.setattr("sseproxy.accounting.prices.Prices.cost_of", lambda *_: 1 / 0)
+    monkeypatch.setattr("sseproxy.accounting.prices.Prices._total", lambda *_: 1 / 0)
     ops = operations(file)
     ops.record(record())
     ops.close()

@@ -2,14 +2,22 @@
 
 import gc
 import os
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from sseproxy.accounting.recorder import Recorder
+from sseproxy.routing.cooldowns import Cooldowns
+from sseproxy.storage.keys.directory import Directory
+from sseproxy.storage.location import StoreError
+from sseproxy.storage.responses.store import Store
 from tests.ops import samples
 from tests.ops.pages import status_page
 from tests.ops.samples import record, stored
-from tests.support.environment import made_up_key
+from tests.support.environment import made_up_key, wait_for
 from tests.support.serve import run_python
 
 
@@ -68,7 +76,7 @@ from tests.ops.samples import operations, record
 
 ops = operations("ledger.db")
 ops.record(record("written before"))
-ops.recorder().flush()
+ops.flush()
 ops.record(record("queued before"))
 if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0
@@ -96,11 +104,13 @@ from sseproxy.accounting.recorder import Recorder
 from sseproxy.core.record import Attempt, Record, Tokens
 
 def heavy():
-    ours = {f"sseproxy.accounting.{name}" for name in ("page", "prices", "ledger.rows")}
-    return sorted(sys.modules.keys() & {"sqlite3", "jinja2", "prometheus_client", "redis", "genai_prices", *ours})
+    return sorted(sys.modules.keys() & {"sqlite3", "jinja2", "prometheus_client", "redis", "genai_prices"})
 
 config = Config.from_dict({"providers": {"openai": {"api_key_env": "TEAM_KEY"}}})
 ops = Recorder(config.as_program(), Cooldowns())
+print(heavy())
+ops.record(Record(id="0", started_at=1.77e9, client_format="openai"))
+ops.flush()
 print(heavy())
 attempts = [Attempt(provider="openai", model="gpt-5", tokens=Tokens(input=9))]
 ops.record(Record(id="1", started_at=1.77e9, client_format="openai", attempts=attempts))
@@ -110,6 +120,72 @@ print(heavy())
 
 
 def test_importing_loads_none_of_this_and_recording_only_its_own_part(tmp_path):
-    needed = ["sqlite3", "sseproxy.storage.ledger.rows", "sseproxy.accounting.prices"]
-    assert run(LOADING, tmp_path).splitlines() == ["[]", str(needed)]
-    assert stored(tmp_path / "sseproxy.db")[0].usd > 0
+    assert run(LOADING, tmp_path).splitlines() == ["[]", "['sqlite3']", "['genai_prices', 'sqlite3']"]
+    assert stored(tmp_path / "sseproxy.db")[1].usd > 0
+
+
+KILLED = """
+import os, signal
+from tests.ops.samples import operations, record
+
+ops = operations({location!r})
+for _ in range(5):
+    ops.record(record())
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+def test_a_program_that_sigterm_kills_loses_no_row(location, tmp_path):
+    program = KILLED.format(location=str(location))
+    done = run_python("-c", program, folder=tmp_path, env={"TEAM_KEY": made_up_key("TEAM_KEY")})
+    assert done.returncode == -signal.SIGTERM
+    assert len(stored(location)) == 5
+
+
+@pytest.mark.parametrize(("server", "tries"), [("", 1), ("gunicorn/27.0.0", 0)])
+def test_requests_try_a_failing_ledger_once_and_under_gunicorn_never(operations, file, monkeypatch, server, tries):
+    def fail(*_):
+        threads.append(threading.current_thread())
+        raise StoreError("database is locked")
+
+    threads = []
+    monkeypatch.setenv("SERVER_SOFTWARE", server)
+    monkeypatch.setattr("sseproxy.accounting.writer.RowWriter._run", lambda writer: None)
+    monkeypatch.setattr("sseproxy.storage.ledger.sqlite.SqliteLedger.append", fail)
+    ops = operations(file)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(ops.record, [record() for _ in range(40)]))
+    assert len(threads) == tries
+    assert samples.metric(ops.exposition()[0], "ledger_waiting_rows") == 40
+
+
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
+def test_nothing_keeps_a_recorder_a_directory_or_a_store_alive(location, tmp_path, closed):
+    def alive():
+        gc.collect()
+        modules = ("sseproxy.accounting", "sseproxy.storage")
+        return {id(each) for each in gc.get_objects() if str(type(each).__module__).startswith(modules)}
+
+    config, cooldowns = samples.config(location), Cooldowns()  # these two outlive the parts
+    before, threads = alive(), set(threading.enumerate())
+    responses = tmp_path / "responses.db" if isinstance(location, Path) else location
+    parts = [Recorder(config, cooldowns), Directory(config), Store(responses, config.server)]
+    parts[0].record(record())
+    parts[1].start()
+    parts[2].keep(None, {"id": "resp_a", "output": []}, [])
+    assert alive() - before
+    while parts and closed:
+        parts.pop().close()
+    assert not closed or set(threading.enumerate()) <= threads
+    parts.clear()
+    wait_for(lambda: alive() <= before and set(threading.enumerate()) <= threads)
+
+
+def test_use_after_close_starts_no_thread(file):
+    threads, config = set(threading.enumerate()), samples.config(file)
+    recorder, directory = Recorder(config, Cooldowns()), Directory(config)
+    recorder.close()
+    directory.close()
+    recorder.record(record())
+    assert directory.find(["unknown"]) is None and not directory.unread
+    assert set(threading.enumerate()) <= threads and len(stored(file)) == 1

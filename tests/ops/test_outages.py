@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from sseproxy.accounting import journal
+from sseproxy.accounting import writer
 from sseproxy.routing.cooldowns import Cooldowns
 from tests.ops.pages import status_page
 from tests.ops.samples import admitted, metric, record, stored
@@ -16,7 +16,7 @@ from tests.support.serve import run_python
 
 @pytest.fixture
 def outage(request, location, monkeypatch):
-    monkeypatch.setattr("sseproxy.storage.ledger.sqlite_file.TIMEOUT", 0.2)
+    monkeypatch.setattr("sseproxy.storage.sqlite.TIMEOUT", 0.2)
 
     @contextmanager
     def locked():
@@ -65,7 +65,7 @@ def test_limits_go_on_from_what_was_last_known(operations, location, outage, lim
 
 
 def test_the_backlog_is_bounded_and_losses_are_counted(operations, location, outage, monkeypatch, caplog):
-    monkeypatch.setattr(journal, "MAX_BACKLOG", 5)
+    monkeypatch.setattr(writer, "MAX_BACKLOG", 5)
     ops = operations(location)
     ops.check()
     with outage():

@@ -2,7 +2,6 @@
 
 import random
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import genai_prices
@@ -10,7 +9,7 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 from msgspec.structs import replace
 
-from sseproxy.accounting.prices import NotLookedUp, Prices
+from sseproxy.accounting.prices import MAX_CACHED, Prices, _find_model
 from sseproxy.core.record import Attempt, Billing, Tokens
 from tests.ops.samples import config, record, stored
 from tests.translate.rig import candidate, completion, message, response, through
@@ -20,14 +19,8 @@ NOW = datetime(2026, 12, 1, tzinfo=UTC).timestamp()
 
 
 def costs(attempts, at=None, **settings):
-    """With one look-up for all."""
-    prices, asked = Prices(config(False, **settings)), list(zip(attempts, at or [NOW] * len(attempts), strict=True))
-    for _ in range(2):  # a side call's model is asked for once the main one is known
-        for attempt, when in asked:
-            with suppress(NotLookedUp):
-                prices.cost_of(attempt, when)
-        prices.look_up()
-    return [prices.cost_of(attempt, when) for attempt, when in asked]
+    prices = Prices(config(False, **settings))
+    return [prices.cost_of(attempt, when) for attempt, when in zip(attempts, at or [NOW] * len(attempts), strict=True)]
 
 
 def test_list_prices_agree_with_the_price_package():
@@ -137,13 +130,27 @@ def test_a_model_that_is_not_priced_by_tokens_needs_its_own_unit():
     assert costs([heard, replace(heard, tokens=None, billing=seconds)]) == [None, pytest.approx(0.006)]
 
 
-def test_a_model_that_is_not_listed_is_unknown_and_looked_up_once():
-    prices, unlisted = Prices(config(False)), Attempt(provider="openai", model="no-such-model", tokens=CACHED)
-    with pytest.raises(NotLookedUp):
-        prices.cost_of(unlisted, NOW)
-    assert prices.look_up()
-    assert prices.cost_of(unlisted, NOW) is None
-    assert not prices.look_up()
+def test_a_model_that_is_not_listed_is_unknown():
+    assert costs([Attempt(provider="openai", model="no-such-model", tokens=CACHED)]) == [None]
+
+
+def test_names_that_clients_choose_fill_no_cache():
+    def remembered():
+        return sum(len(each) for each in vars(get_snapshot()).values() if isinstance(each, dict | set))
+
+    prices, before = Prices(config(False)), remembered()
+    for number in range(MAX_CACHED + 50):
+        prices.cost_of(Attempt(provider="anthropic", model=f"claude-haiku-4-5-{number}", tokens=CACHED), NOW)
+    prices.cost_of(Attempt(provider="anthropic", model="x" * 10**6, tokens=CACHED), NOW)
+    assert remembered() == before and _find_model.cache_info().currsize == MAX_CACHED
+    assert sum(len(model) for _, model in prices._rate_by_target) < MAX_CACHED * 30
+
+
+@pytest.mark.parametrize(("audio", "usd"), [(100, 90 + 18 + 100 + 250), (900, 900 + 30 + 250), (5000, 300 + 250)])
+def test_parts_that_exceed_their_whole_still_have_a_price(audio, usd):
+    tokens, billing = Tokens(input=1000, cached=600, output=100), Billing(units={"input_audio_tokens": audio})
+    attempt = Attempt(provider="google", model="gemini-2.5-flash", tokens=tokens, billing=billing)
+    assert costs([attempt]) == [pytest.approx(usd / 1e6)]
 
 
 def test_an_override_beats_the_list_and_a_name_beats_a_pattern():
@@ -177,9 +184,9 @@ def test_a_cost_is_zero_only_if_nothing_was_generated(fields, usd):
 
 
 def test_a_failed_look_up_loses_no_row(operations, file, monkeypatch, caplog):
-    monkeypatch.setattr(sys, "executable", str(file.with_name("no-python")))
+    monkeypatch.setitem(sys.modules, "genai_prices", None)
     ops = operations(file)
     ops.record(record("gpt-5", "openai"))
     ops.close()
     assert [each.usd for each in stored(file)] == [None]
-    assert "List prices could not be read" in caplog.text
+    assert "could not be priced" in caplog.text

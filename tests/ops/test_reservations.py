@@ -10,7 +10,8 @@ import pytest
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt, Billing, Tokens
-from sseproxy.storage.ledger.interface import HOLD_SECONDS, Claim, ledger_at
+from sseproxy.storage.ledger.interface import HOLD_SECONDS, Claim
+from sseproxy.storage.ledger.store import open_ledger
 from tests.ops.samples import TOKENS, record, stored
 
 FOR_TWO = [{"tokens_per_day": 240}, {"usd_per_day": 0.2}, {"usd_per_month": 0.2}]
@@ -19,7 +20,7 @@ FOR_TWO = [{"tokens_per_day": 240}, {"usd_per_day": 0.2}, {"usd_per_month": 0.2}
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr("sseproxy.accounting.limits.PAUSES", (0,))
-    monkeypatch.setattr("sseproxy.storage.ledger.sqlite_file.TIMEOUT", 30)
+    monkeypatch.setattr("sseproxy.storage.sqlite.TIMEOUT", 30)
 
 
 def refusal(ops, request_id, most=TOKENS, key="team", **limits):
@@ -55,19 +56,19 @@ def test_what_a_request_did_not_use_is_given_back_to_every_worker(operations, lo
     assert refusal(here, "big", Tokens(output=10**6), tokens_per_day=240) is None
     assert "Requests in progress" in refusal(there, "blocked", tokens_per_day=240).message
     here.record(record(id="big"))
-    here.recorder().flush()
+    here.flush()
     assert refusal(there, "second", tokens_per_day=240) is None
     assert refusal(here, "third", tokens_per_day=240).retry_after == 1
     there.record(record(id="second"))
-    there.recorder().flush()
+    there.flush()
     assert refusal(here, "third", tokens_per_day=240).code == "insufficient_quota"
 
 
 def test_far_from_the_limit_a_reservation_is_shared_by_the_next_write(operations, location, monkeypatch):
     here = operations(location)
-    monkeypatch.setattr(here.recorder().journal._ledger, "reserve", None)
+    monkeypatch.setattr(here.ledger._ledger, "reserve", None)
     assert refusal(here, "first", tokens_per_day=10**6) is None
-    here.recorder().flush()
+    here.flush()
     assert refusal(operations(location), "second", tokens_per_day=120).retry_after == 1
 
 
@@ -101,7 +102,7 @@ def test_a_request_that_used_nothing_leaves_nothing_reserved(operations, locatio
 
 def test_the_hold_of_a_killed_worker_lapses(location, monkeypatch):
     claims = [Claim(("2026-01-01", "team"), room=10, hold=10)]
-    with closing(ledger_at(location)) as killed, closing(ledger_at(location)) as other:
+    with closing(open_ledger(location)) as killed, closing(open_ledger(location)) as other:
         assert [killed.reserve(claims), other.reserve(claims)] == [True, False]
         if isinstance(location, Path):
             later = time.time() + HOLD_SECONDS
@@ -117,12 +118,12 @@ def test_the_hold_of_a_killed_worker_lapses(location, monkeypatch):
 
 
 def test_a_long_request_renews_its_hold(operations, file, monkeypatch):
-    monkeypatch.setattr("sseproxy.accounting.journal.HOLD_SECONDS", 0)
+    monkeypatch.setattr("sseproxy.accounting.writer.HOLD_SECONDS", 0)
     here = operations(file)
     assert refusal(here, "long", tokens_per_day=1) is None
     later = time.time() + 2 * HOLD_SECONDS
     monkeypatch.setattr("sseproxy.storage.ledger.sqlite.time", type("Clock", (), {"time": lambda: later}))
-    here.recorder().flush()
+    here.flush()
     assert refusal(operations(file), "second", tokens_per_day=1)
 
 
@@ -152,9 +153,8 @@ def test_a_reported_cost_is_charged_and_counting_is_free(operations):
     assert ops.use_of(["team"]) == {"team": (3.25, 3.25, 120)}
 
 
-def test_a_list_price_is_waited_for_only_if_someone_needs_it(operations, file):
+def test_a_record_comes_back_with_its_list_price(operations, file):
     ops = operations(file)
-    assert ops.record(record("gpt-4o", "openai")).usd is None
-    assert ops.record(record("gpt-5", "openai"), wait_for_price=True).usd > 0
+    costs = [ops.record(record(model, "openai")).usd for model in ("gpt-4o", "gpt-5")]
     ops.close()
-    assert [each.usd > 0 for each in stored(file)] == [True, True]
+    assert min(costs) > 0 and [each.usd for each in stored(file)] == costs

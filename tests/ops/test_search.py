@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 
 from sseproxy.core.record import Attempt
-from sseproxy.storage.ledger import redis_scripts
-from sseproxy.storage.ledger.interface import MAX_PROBES, ledger_at
-from sseproxy.storage.ledger.search import Filter, find, index_update, search
+from sseproxy.storage.ledger import redis as redis_ledger
+from sseproxy.storage.ledger.interface import MAX_PROBES, index_update
+from sseproxy.storage.ledger.store import Filter, find, open_ledger, search
 from sseproxy.storage.ledger.totals import DAY, ENDINGS, expired
 from tests.ops.samples import row
 
@@ -31,9 +31,9 @@ def all_pages(ledger, wanted, count):
 
 @pytest.mark.parametrize("indexed", [0, 120, 200])
 def test_pages_hold_each_matching_row_once_however_far_the_index_is(ledger, indexed, monkeypatch):
-    monkeypatch.setattr("sseproxy.storage.ledger.search.MAX_UNINDEXED", 40)
+    monkeypatch.setattr("sseproxy.storage.ledger.store.MAX_UNINDEXED", 40)
     monkeypatch.setattr("sseproxy.storage.ledger.sqlite.MAX_PROBES", 24)
-    monkeypatch.setattr(redis_scripts, "MARKED", redis_scripts.MARKED.replace(str(MAX_PROBES), "24"))
+    monkeypatch.setattr(redis_ledger, "MARKED", redis_ledger.MARKED.replace(str(MAX_PROBES), "24"))
     chance = random.Random(indexed)
     facts = [{name: chance.choice(values) for name, values in CHOICES.items()} for _ in range(200)]
     rows = [
@@ -91,7 +91,7 @@ def test_pruning_takes_the_marks_too_and_later_rows_are_found(ledger):
 
 
 def test_the_index_outlives_a_vacuum(file):
-    with closing(ledger_at(file)) as ledger:
+    with closing(open_ledger(file)) as ledger:
         ledger.append([row(started_at=0), kept := row()])
         index(ledger)
         ledger.prune(expired(time.time(), 1))

@@ -8,16 +8,15 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from msgspec.json import encode
-from msgspec.structs import astuple
 
-from sseproxy.accounting import journal
-from sseproxy.accounting.grouping import grouped
-from sseproxy.storage.ledger import sqlite_file
-from sseproxy.storage.ledger.interface import LedgerError, ledger_at
-from sseproxy.storage.ledger.search import Filter, find, index_update, search
+from sseproxy.accounting import writer
+from sseproxy.accounting.reports import grouped
+from sseproxy.storage.ledger import sqlite
+from sseproxy.storage.ledger.interface import index_update
+from sseproxy.storage.ledger.store import Filter, find, open_ledger, search
 from sseproxy.storage.ledger.totals import day_of, month_of
-from tests.ops.samples import admitted, indexed, row, stored
+from sseproxy.storage.location import StoreError
+from tests.ops.samples import admitted, indexed, stored
 from tests.support.environment import wait_for
 
 
@@ -38,12 +37,12 @@ def old(location, monkeypatch):
     restore(location, 1)
     now = stored(location)[0].started_at
     monkeypatch.setattr(time, "time", lambda: now)
-    monkeypatch.setattr(journal, "INDEX_SECONDS", 0)
+    monkeypatch.setattr(writer, "INDEX_SECONDS", 0)
     return location
 
 
 def contents(location):
-    with closing(ledger_at(location, create=False)) as ledger:
+    with closing(open_ledger(location, create=False)) as ledger:
         found = [find(ledger, each.id) for each in stored(location)]
         abandoned = search(ledger, Filter(ending="abandoned"), 5).rows
         return found, abandoned, [grouped(ledger, [by], "0", "9") for by in ("model", "user")]
@@ -79,7 +78,7 @@ def test_spent_budgets_stay_spent_and_count_once(operations, old, limit):
 
 def test_an_index_that_was_interrupted_goes_on_where_it_stopped(operations, old):
     before = contents(old)
-    with closing(ledger_at(old)) as ledger:
+    with closing(open_ledger(old)) as ledger:
         update = index_update(0, ledger.entries(1, oldest_first=True))
         assert [ledger.index(update), ledger.index(update)] == [True, False]
     assert contents(old) == before
@@ -98,17 +97,18 @@ def test_the_coarser_sums_agree_with_the_days_for_rows_of_both_formats(operation
     ops = operations(old)
     assert admitted(ops, 2) == admitted(ops, 2, key="other", model="other") == 2
     wait_for(lambda: len(stored(old)) == 7 and indexed(old))
-    with closing(ledger_at(old)) as ledger:
+    with closing(open_ledger(old)) as ledger:
         days = ledger.totals("days", by, "0", "9")
         assert ledger.totals(series, by, "0", "9") == {labels: pytest.approx(sums) for labels, sums in days.items()}
 
 
 def test_an_upgrade_that_fails_at_any_step_leaves_the_file_as_it_was(file, monkeypatch):
     restore(file, 1)
-    before, steps = dumped(file), sqlite_file._SCHEMA.split(";")
-    for done in range(1, len(steps) - 1):
-        monkeypatch.setattr(sqlite_file, "_SCHEMA", ";".join([*steps[:done], "SELECT interrupted()"]))
-        with pytest.raises(LedgerError, match="interrupted"), closing(ledger_at(file)) as ledger:
+    before, steps = dumped(file), sqlite.SCHEMA.script.split(";")
+    for done in range(len(steps) + 1):
+        script = ";".join([*steps[:done], "SELECT interrupted()"])
+        monkeypatch.setattr(sqlite, "SCHEMA", sqlite.SCHEMA._replace(script=script))
+        with pytest.raises(StoreError, match="interrupted"), closing(open_ledger(file)) as ledger:
             ledger.append([])
         assert dumped(file) == before
 
@@ -127,26 +127,20 @@ def test_the_view_requests_keeps_its_columns(file, tmp_path):
     restore(file, 1)
     before = view(file)
     for path in file, tmp_path / "new.db":
-        with closing(ledger_at(path)) as ledger:
+        with closing(open_ledger(path)) as ledger:
             ledger.append([])
     assert view(file) == before
     assert view(tmp_path / "new.db") == (before[0], [])
     assert dumped(file)[0] == (2,)
 
 
-def test_a_machine_that_is_not_upgraded_yet_may_go_on_writing_to_redis(operations, redis_server, monkeypatch):
-    monkeypatch.setattr(journal, "INDEX_SECONDS", 0)
+def test_redis_of_format_1_is_marked_as_upgraded_by_a_gateway_and_not_by_a_reader(operations, redis_server):
     restore(redis_server.address, 1)
-    ops = operations(redis_server.address)
-    assert admitted(ops, 1) == 1
-    wait_for(lambda: len(stored(redis_server.address)) == 4 and indexed(redis_server.address))
     with redis_server.client() as server:
+        contents(redis_server.address)
         assert server.get("sseproxy:version") == "1"
-        server.xadd("sseproxy:requests", {"row": encode(astuple(row(id="late", usd=2))[:26])})
-    wait_for(lambda: indexed(redis_server.address))
-    with closing(ledger_at(redis_server.address)) as ledger:
-        assert [each.charged for each in find(ledger, "late")] == [None]
-    assert ops.use_of(["team"])["team"].usd_today >= 2.1
+        operations(redis_server.address).check()
+        assert server.get("sseproxy:version") == "2"
 
 
 def test_format_2_opens_whole(operations, location, monkeypatch):
@@ -154,7 +148,7 @@ def test_format_2_opens_whole(operations, location, monkeypatch):
     first, second = stored(location)
     assert (first.tags, first.user, first.usd, first.tokens) == ({"project": "atlas"}, "ann", 0.75, (250, 21, 30, 0, 0))
     assert (first.attempts[0].estimate.output, first.attempts[1].billing.usd) == (50, 0.5)
-    with closing(ledger_at(location, create=False)) as ledger:
+    with closing(open_ledger(location, create=False)) as ledger:
         assert [find(ledger, name) for name in ("req-1", "ticket-5", "vendor-1")] == [[first]] * 3
         assert find(ledger, "vendor-2") == [second, first]
         by_tag = grouped(ledger, ["tag:project"], "0", "9")

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from sseproxy.cli.reports import usage
 from sseproxy.core.record import Attempt, Tokens
-from sseproxy.storage.ledger.interface import ledger_at
+from sseproxy.storage.ledger.store import open_ledger
 from sseproxy.storage.ledger.totals import DAY
 from tests.ops.samples import HOSTILE, record, row
 
@@ -17,7 +17,7 @@ def run(*arguments):
 
 
 def fill(location, *rows):
-    with closing(ledger_at(location)) as ledger:
+    with closing(open_ledger(location)) as ledger:
         ledger.append(rows)
 
 

@@ -15,10 +15,9 @@ import redis
 from sseproxy import Config, ConfigError
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import GatewayError
-from sseproxy.storage.responses import sqlite
+from sseproxy.storage import sqlite
 from sseproxy.storage.responses.nodes import Tree, read_lists
-from sseproxy.storage.responses.shelf import shelf_location
-from sseproxy.storage.responses.store import DAY, Account, Store
+from sseproxy.storage.responses.store import DAY, Account, Store, responses_location
 
 HERE = Path(__file__).parent
 
@@ -241,7 +240,7 @@ def test_another_file_is_refused_and_left_alone(store_at, file, content):
 
 
 def test_a_missing_folder_stops_the_start(store_at, tmp_path):
-    with pytest.raises(ConfigError, match="cannot be used"):
+    with pytest.raises(ConfigError, match="cannot be created"):
         store_at(tmp_path / "nowhere/responses.db").check()
 
 
@@ -262,7 +261,7 @@ def test_a_missing_folder_stops_the_start(store_at, tmp_path):
 )
 def test_where_responses_are_kept(server, standalone, expected):
     config = Config.from_dict({"server": server, "providers": {"ollama": {}}})
-    found = shelf_location(config.as_program() if standalone else config)
+    found = responses_location(config.as_program() if standalone else config)
     assert str(found) == str(expected if not expected or "://" in expected else config.folder / expected)
 
 
@@ -270,7 +269,7 @@ def test_where_responses_are_kept(server, standalone, expected):
 def test_a_wrong_setting_is_named(setting):
     config = Config.from_dict({"server": {"stored_responses": setting}, "providers": {"ollama": {}}})
     with pytest.raises(ConfigError, match=r"server\.stored_responses: ") as raised:
-        shelf_location(config)
+        responses_location(config)
     assert "hunter2" not in str(raised.value)
 
 

@@ -1,14 +1,24 @@
-"""All client keys of one configuration: those under [keys], and the stored ones."""
+"""All client keys of one configuration: those under [keys], and a fresh copy of the stored ones."""
 
 from __future__ import annotations
 
+import logging
+import threading
+import time
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
 
 from sseproxy.config import Config
 from sseproxy.config.keys import Key
-from sseproxy.storage.keys.mirror import Mirror
-from sseproxy.storage.keys.store import PREFIX, digest_of
-from sseproxy.storage.ledger.interface import locate
+from sseproxy.core.forks import PerProcess
+from sseproxy.storage.keys.store import PREFIX, StoredKey, digest_of, open_key_store
+from sseproxy.storage.location import RedisAddress, StoreError, locate
+
+INTERVAL = 0.5  # seconds between looks at the store
+MIN_INTERVAL = 0.05  # however many unknown keys are offered
+
+log = logging.getLogger("sseproxy")
 
 
 class Directory:
@@ -21,7 +31,7 @@ class Directory:
         self._no_auth = config.server.no_auth
         self._needed: bool = bool(config.keys or (before and before._needed and not self._no_auth))
         ledger = locate(config.server, config.folder, config.secrets)
-        self._stored: Mirror | None = before._stored if before else Mirror(ledger) if ledger else None
+        self._stored: KeyCache | None = before._stored if before else KeyCache(ledger) if ledger else None
 
     @property
     def needed(self) -> bool:
@@ -38,7 +48,7 @@ class Directory:
         """Why the stored keys cannot be read at the moment."""
         return self._stored.error if self._stored else None
 
-    def start(self) -> Mirror | None:
+    def start(self) -> KeyCache | None:
         if self._stored:
             self._stored.start()
         return self._stored
@@ -48,7 +58,7 @@ class Directory:
         digests = [digest_of(each) for each in offered]
         stored = self.start()
         if (key := self._first(digests)) is None and stored and any(each.startswith(PREFIX) for each in offered):
-            stored.hurry()
+            stored.refresh_early()
             return self._first(digests)
         return key
 
@@ -70,3 +80,85 @@ class Directory:
             if self._stored and (key := self._stored.by_digest.get(digest)) and key.name not in self._by_name:
                 return key
         return None
+
+
+class KeyCache:
+    """A copy of the stored keys, which a thread keeps fresh, so that no request waits for the store to know a key.
+
+    Nothing is opened or started before `start`, and a forked process starts its own thread.
+    """
+
+    def __init__(self, ledger: Path | RedisAddress) -> None:
+        self.by_name: dict[str, Key] = {}
+        self.by_digest: dict[str, Key] = {}
+        self.was_read = False
+        self.error: str | None = None  # why the last look failed
+        self._store = open_key_store(ledger)
+        self._revision: str | None = None
+        self._looked_at = 0.0
+        self._is_closed = False
+        self._looking = PerProcess(threading.Lock)
+        self._stop = PerProcess(threading.Event)
+        self._thread = PerProcess(self._start_thread)
+
+    def start(self) -> None:
+        if not self._is_closed:
+            self._thread.get()
+        elif time.monotonic() - self._looked_at > INTERVAL:  # a late request must not get in with a revoked key
+            self.refresh()
+            self._store.close()
+
+    def refresh_early(self) -> None:
+        """Looks now, so that a key works as soon as it has been made."""
+        if not self.error and time.monotonic() - self._looked_at > MIN_INTERVAL:
+            self.refresh()
+
+    def refresh(self) -> None:
+        looking = self._looking.get()
+        if looking.acquire(blocking=False):
+            try:
+                self._look()
+            finally:
+                looking.release()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._stop.get().set()
+        if thread := self._thread.pop():
+            thread.join()
+        self._store.close()
+
+    def _start_thread(self) -> threading.Thread:
+        self._look()
+        arguments = (weakref.ref(self), self._stop.get())
+        thread = threading.Thread(target=_keep_fresh, args=arguments, name="sseproxy-keys", daemon=True)
+        thread.start()
+        return thread
+
+    def _look(self) -> None:
+        try:
+            if (revision := self._store.revision()) != self._revision:
+                self._take(self._store.read())
+                self._revision = revision
+        except StoreError as error:
+            if not self.error:
+                log.error("Stored keys cannot be read, so only those last read are let in: %s", error)
+            self.error = str(error)
+        else:
+            if self.error:
+                log.warning("Stored keys can be read again")
+            self.was_read, self.error = True, None
+        self._looked_at = time.monotonic()
+
+    def _take(self, stored: dict[str, StoredKey]) -> None:
+        if not stored:  # a revoked key stays in the store, so this is a deleted file or an emptied Redis
+            raise StoreError(f"{self._store} has lost its keys")
+        self.by_name = {name: each.as_key(name) for name, each in stored.items()}
+        self.by_digest = {each.digest: self.by_name[name] for name, each in stored.items()}
+
+
+def _keep_fresh(reference: weakref.ref[KeyCache], stop: threading.Event) -> None:
+    """Holds no reference while it waits, so that it ends with a gateway that was dropped unclosed."""
+    while not stop.wait(INTERVAL) and (cache := reference()):
+        cache.refresh()
+        del cache

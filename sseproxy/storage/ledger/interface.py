@@ -1,38 +1,21 @@
-"""The ledger's interface, and the choice between a SQLite file, Redis and memory."""
+"""What the ledger does, whether it is in SQLite or Redis, and how its rows are indexed."""
 
-from __future__ import annotations
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from typing import NamedTuple, Protocol
 
-import re
-from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-from sseproxy.config.schema import DEFAULT_LEDGER, Server
-from sseproxy.core.errors import ConfigError
-
-if TYPE_CHECKING:
-    from sseproxy.storage.ledger.rows import Entry, Row
-    from sseproxy.storage.ledger.search import IndexUpdate
-    from sseproxy.storage.ledger.totals import Cutoffs, Meter, Series, Totals
+from sseproxy.storage.ledger.rows import Entry, Row
+from sseproxy.storage.ledger.totals import RECENT, Bucket, Cutoffs, Meter, Series, Totals, coarser, meters_of, tally
 
 VERSION = 2  # of the stored format
-TIMEOUT = 2.0  # seconds to wait for a locked file or a silent server
 MINUTE = 60.0
 HOLD_SECONDS = 30.0  # a hold that is not renewed lapses, so a killed worker blocks no budget for long
 NEWEST = 2**63 - 1  # a position after every row's
 MAX_PROBES = 20_000  # index entries that one call looks at
 PRUNE_ROWS = 1000  # at a time, so that no request waits long for the ledger
-
-_REDIS_URL = re.compile(r"rediss?://([\w.-]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?", re.ASCII)
-
-
-class LedgerError(Exception):
-    """The ledger cannot be used at the moment. The message says where it is and why."""
-
-
-class WrongLedger(LedgerError):
-    """Waiting will not help: it is missing, something else, or of a newer format."""
 
 
 class Claim(NamedTuple):
@@ -48,8 +31,16 @@ class Admission(NamedTuple):
     standing: list[tuple[float, float]]  # for each meter: what is spent, and what other processes hold
 
 
+class IndexUpdate(NamedTuple):
+    after: int  # where the index must stand for this to apply
+    to: int
+    marks: list[tuple[int, int]]  # each with its row's position
+    meters: dict[Meter, float]  # these two are what format 1 did not add up
+    totals: dict[Bucket, Totals]
+
+
 class Ledger(Protocol):
-    """For one thread at a time. Each method connects if it has to, and raises only `LedgerError`."""
+    """For one thread at a time. Each method connects if it has to, and raises only `StoreError`."""
 
     def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
         """Store the rows with their totals, and set this writer's holds. After a failure, pass the same rows again."""
@@ -95,45 +86,36 @@ class Ledger(Protocol):
     def close(self) -> None: ...
 
 
-class RedisAddress(NamedTuple):
-    url: str
-    password: str | None
-
-    def __repr__(self) -> str:
-        return self.url
-
-
-Location = Path | RedisAddress | None  # None is this process's memory
-
-
-def locate(server: Server, folder: Path, secrets: Mapping[str, str]) -> Location:
-    setting = False if server.ledger is None else server.ledger
-    if isinstance(setting, bool):
-        return folder / DEFAULT_LEDGER if setting else None
-    if not setting or "\0" in setting:
-        raise ConfigError("server.ledger: write a file's path, a redis:// address or false")
-    if "://" not in setting:
-        return folder / Path(setting).expanduser()
-    if not _REDIS_URL.fullmatch(setting):  # not repeated, since it may hold a password
-        raise ConfigError(
-            "server.ledger: write redis[s]://[user@]host[:port][/db], and name the password's variable"
-            " in ledger_password_env"
-        )
-    if not find_spec("redis"):
-        raise ConfigError("server.ledger: Redis needs a further package; run pip install 'sseproxy[redis]'")
-    return RedisAddress(setting, secrets.get(server.ledger_password_env or ""))
+def index_update(after: int, entries: Sequence[Entry]) -> IndexUpdate:
+    """For the rows that come next after this position, oldest first."""
+    since = time.time() - RECENT
+    of_format_1 = [row for _, row in entries if row.charged is None and row.started_at > since]
+    meters: defaultdict[Meter, float] = defaultdict(float)
+    for row in of_format_1:
+        if row.key is not None and row.usd:
+            meters[meters_of(row.key, row.started_at).usd_per_day] += row.usd
+    return IndexUpdate(after, entries[-1][0], marks_of(entries), meters, coarser(tally(of_format_1)))
 
 
-def ledger_at(location: Location, *, create: bool = True) -> Ledger:
-    if isinstance(location, RedisAddress):
-        from sseproxy.storage.ledger.redis import RedisLedger
-
-        return RedisLedger(location)
-    from sseproxy.storage.ledger.sqlite import SqliteLedger
-
-    return SqliteLedger(location, create=create)
+def marks_of(entries: Iterable[Entry]) -> list[tuple[int, int]]:
+    return [(mark_digest(mark), position) for position, row in entries for mark in row_marks(row)]
 
 
-def check_version(location: Location, found: int) -> None:
-    if found > VERSION:
-        raise WrongLedger(f"{location} has format {found}, and this release reads {VERSION}; upgrade sseproxy")
+def row_marks(row: Row) -> set[str]:
+    marks = {f"id:{row.id}", f"ending:{row.ending}"}
+    for name, value in ("key", row.key), ("user", row.user), ("alias", row.caller_request_id):
+        if value:
+            marks.add(f"{name}:{value}")
+    for attempt in row.attempts:
+        marks.add(f"provider:{attempt.provider}")
+        if attempt.request_id:
+            marks.add(f"alias:{attempt.request_id}")
+    for name, value in row.tags.items():
+        marks.add(f"tag:{name}={value}")
+    return marks
+
+
+@lru_cache(maxsize=1024)
+def mark_digest(mark: str) -> int:
+    """The index holds 56 bits of each mark, however long a client made it."""
+    return int.from_bytes(blake2b(mark.encode(), digest_size=7).digest())

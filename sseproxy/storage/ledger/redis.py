@@ -1,23 +1,32 @@
-"""The ledger in Redis or Valkey, which several machines share."""
+"""The ledger in Redis or Valkey, which several machines share.
+
+Each Lua script runs alone, but one that fails halfway is not rolled back.
+"""
 
 import hashlib
 import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from operator import itemgetter
 from typing import Any
 
 import msgspec
 from msgspec.json import encode
-from redis.exceptions import NoScriptError
 
-from sseproxy.storage.ledger import redis_scripts as scripts
-from sseproxy.storage.ledger.interface import NEWEST, PRUNE_ROWS, VERSION, Admission, Claim, RedisAddress, check_version
-from sseproxy.storage.ledger.redis_connection import RedisConnection
+from sseproxy.storage.ledger.interface import (
+    HOLD_SECONDS,
+    MAX_PROBES,
+    MINUTE,
+    NEWEST,
+    PRUNE_ROWS,
+    VERSION,
+    Admission,
+    Claim,
+    IndexUpdate,
+    marks_of,
+)
 from sseproxy.storage.ledger.rows import Entry, Row
-from sseproxy.storage.ledger.search import IndexUpdate, marks_of
 from sseproxy.storage.ledger.totals import (
     ATTRIBUTED_LABELS,
     Bucket,
@@ -29,6 +38,8 @@ from sseproxy.storage.ledger.totals import (
     metered,
     tally,
 )
+from sseproxy.storage.location import RedisAddress, check_version
+from sseproxy.storage.redis import RedisConnection
 
 _REQUESTS = "sseproxy:requests"
 _PER_MILLISECOND = 10**6  # a stream's id, MILLISECONDS-NUMBER, is one position
@@ -38,10 +49,156 @@ _ADMISSION = msgspec.json.Decoder(Admission)
 _ARRAYS = msgspec.json.Decoder(list[tuple[Any, ...]])  # the garbage collector would go through lists again and again
 
 
+# A period's totals or meters are one hash, whose fields and values are JSON arrays.
+_ADD = """
+local function add(series, period, field, amounts)
+    local hash = 'sseproxy:' .. series .. ':' .. period
+    local old = cjson.decode(redis.call('HGET', hash, field) or '[]')
+    for i, amount in ipairs(amounts) do amounts[i] = string.format('%.17g', amount + (old[i] or 0)) end
+    redis.call('SADD', 'sseproxy:' .. series, period)
+    redis.call('HSET', hash, field, '[' .. table.concat(amounts, ',') .. ']')
+end
+"""
+
+# A meter's holds are one hash: for each writer, its amount and when that lapses, by the server's clock.
+_HOLD = f"""
+local writer, now = ARGV[1], tonumber(redis.call('TIME')[1])
+local function holds_on(period, field) return 'sseproxy:holds:' .. period .. ':' .. field end
+local function hold(period, field, amount)
+    local holds = holds_on(period, field)
+    if amount == 0 then return redis.call('HDEL', holds, writer) end
+    redis.call('HSET', holds, writer, cjson.encode({{amount, now + {HOLD_SECONDS}}}))
+    redis.call('EXPIRE', holds, {HOLD_SECONDS:.0f})
+end
+"""
+
+# Each writer notes how many steps of its last batch are done. So a batch that is sent again, after a lost reply or
+# a command that failed, goes on from there: nothing is stored twice, and nothing is left out.
+# Format 2 only adds keys, so raising the number upgrades a ledger of format 1.
+APPEND = f"""{_ADD}{_HOLD}
+local progress, digest, rows, sums = 'sseproxy:writer:' .. writer, ARGV[2], cjson.decode(ARGV[3]), cjson.decode(ARGV[4])
+local last = cjson.decode(redis.call('GET', progress) or '[]')
+local done = last[1] == digest and last[2] or 0
+local function note() redis.call('SET', progress, cjson.encode({{digest, done}}), 'EX', 604800) end
+note()
+local ok, problem = pcall(function()
+    local version = tonumber(redis.call('GET', 'sseproxy:version') or 0)
+    if version < {VERSION} then redis.call('SET', 'sseproxy:version', {VERSION}) end
+    for step = done + 1, #rows + #sums do
+        if step <= #rows then
+            redis.call('XADD', 'sseproxy:requests', '*', 'row', rows[step])
+        else
+            add(unpack(sums[step - #rows]))
+        end
+        done = step
+    end
+end)
+note()
+if not ok then return redis.error_reply(type(problem) == 'table' and problem.err or problem) end
+for _, each in ipairs(cjson.decode(ARGV[5])) do hold(unpack(each)) end
+"""
+
+_STANDING = f"""{_HOLD}
+local function standing(period, field)
+    local spent, held = cjson.decode(redis.call('HGET', 'sseproxy:meters:' .. period, field) or '[0]')[1], 0
+    local holds = redis.call('HGETALL', holds_on(period, field))
+    for i = 1, #holds, 2 do
+        local amount, lapses = unpack(cjson.decode(holds[i + 1]))
+        if lapses <= now then
+            redis.call('HDEL', holds_on(period, field), holds[i])
+        elseif holds[i] ~= writer then
+            held = held + amount
+        end
+    end
+    return spent, held
+end
+"""
+
+RESERVE = f"""{_STANDING}
+local claims = cjson.decode(ARGV[2])
+for _, claim in ipairs(claims) do
+    local period, field, _, room = unpack(claim)
+    local spent, held = standing(period, field)
+    if spent + held >= room then return 0 end
+end
+for _, claim in ipairs(claims) do hold(unpack(claim)) end
+return 1
+"""
+
+# The list holds the times of a key's latest admissions, newest first, by the server's clock.
+ADMIT = f"""{_STANDING}
+local function admit(admissions, last)
+    local clock = redis.call('TIME')
+    local at = clock[1] + clock[2] / 1e6
+    local age = at - (redis.call('LINDEX', admissions, last) or 0)
+    if math.abs(age) < {MINUTE} then return {MINUTE} - age end
+    redis.call('LPUSH', admissions, at)
+    while at - redis.call('LINDEX', admissions, -1) > {MINUTE} do redis.call('RPOP', admissions) end
+    redis.call('EXPIRE', admissions, {MINUTE:.0f})
+    return 0
+end
+local found, counts = {{}}, ARGV[4] ~= '-1'
+for i, meter in ipairs(cjson.decode(ARGV[2])) do
+    local period, field, room = unpack(meter)
+    local spent, held = standing(period, field)
+    found[i] = string.format('[%.17g,%.17g]', spent, held)
+    counts = counts and spent < room
+end
+local wait = counts and admit('sseproxy:admissions:' .. ARGV[3], ARGV[4]) or 0
+return '[' .. wait .. ',[' .. table.concat(found, ',') .. ']]'
+"""
+
+AMEND = """
+if (redis.call('HGET', 'sseproxy:notes', ARGV[1]) or '') ~= ARGV[2] then return 0 end
+redis.call('HSET', 'sseproxy:notes', ARGV[1], ARGV[3])
+return 1
+"""
+
+# One text is read many times faster than a reply of thousands of parts.
+BALANCES = """
+local found = {}
+for i, meter in ipairs(cjson.decode(ARGV[1])) do
+    found[i] = redis.call('HGET', 'sseproxy:meters:' .. meter[1], meter[2]) or '[0]'
+end
+return '[' .. table.concat(found, ',') .. ']'
+"""
+SCAN_HASH = """
+local cursor, found = unpack(redis.call('HSCAN', ARGV[1], ARGV[2], 'COUNT', 5000))
+return {cursor, '[' .. table.concat(found, ',') .. ']'}
+"""
+
+# The index is one sorted set. Each member is a mark and then a position, both of fixed width.
+INDEX = f"""{_ADD}
+if (redis.call('GET', 'sseproxy:indexed') or '0') ~= ARGV[1] then return 0 end
+for _, member in ipairs(cjson.decode(ARGV[3])) do redis.call('ZADD', 'sseproxy:marks', 0, member) end
+redis.call('SET', 'sseproxy:indexed', ARGV[2])
+for _, sum in ipairs(cjson.decode(ARGV[4])) do add(unpack(sum)) end
+return 1
+"""
+MARKED = f"""
+local marks, count, before = cjson.decode(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
+local index, sizes, found = 'sseproxy:marks', {{}}, {{}}
+for _, mark in ipairs(marks) do sizes[mark] = redis.call('ZLEXCOUNT', index, '[' .. mark, '(' .. mark .. before) end
+table.sort(marks, function(a, b) return sizes[a] < sizes[b] end)
+local rarest = table.remove(marks, 1)
+local limit = #marks == 0 and count or math.ceil({MAX_PROBES} / 2 / #marks)
+local members = redis.call('ZREVRANGEBYLEX', index, '(' .. rarest .. before, '[' .. rarest, 'LIMIT', 0, limit)
+local position
+for _, member in ipairs(members) do
+    position = member:sub(#rarest + 1)
+    local matches = true
+    for _, mark in ipairs(marks) do matches = matches and redis.call('ZSCORE', index, mark .. position) end
+    if matches then found[#found + 1] = position end
+    if #found == count then return {{found, position}} end
+end
+return {{found, #members == limit and position or '0'}}
+"""
+
+
 class RedisLedger:
     def __init__(self, address: RedisAddress) -> None:
         def check(server: Any) -> None:
-            check_version(address, int(server.get("sseproxy:version") or VERSION))
+            check_version(address, int(server.get("sseproxy:version") or VERSION), VERSION)
 
         self._connection = RedisConnection(address, check, pooled=False)
         self._writer = os.urandom(8).hex()
@@ -50,18 +207,20 @@ class RedisLedger:
         batch = encode([encode(row).decode() for row in rows])
         sums = _sums(tally(rows), metered(rows))
         held = encode([(period, _field(key), amount) for (period, key), amount in holds])
-        self._run(scripts.APPEND, self._writer, hashlib.sha256(batch).hexdigest(), batch, sums, held)
+        self._connection.run(APPEND, self._writer, hashlib.sha256(batch).hexdigest(), batch, sums, held)
 
     def reserve(self, claims: Sequence[Claim]) -> bool:
         given = encode([(period, _field(key), hold, room) for (period, key), room, hold in claims])
-        return bool(self._run(scripts.RESERVE, self._writer, given))
+        return bool(self._connection.run(RESERVE, self._writer, given))
 
     def admit(self, key: str, per_minute: int | None, rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
         given = encode([(period, _field(key), room) for (period, key), room in rooms])
-        return _ADMISSION.decode(self._run(scripts.ADMIT, self._writer, given, key, min(per_minute or 0, 2**62) - 1))
+        return _ADMISSION.decode(self._connection.run(ADMIT, self._writer, given, key, min(per_minute or 0, 2**62) - 1))
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
-        found = _ARRAYS.decode(self._run(scripts.BALANCES, encode([(period, _field(key)) for period, key in meters])))
+        found = _ARRAYS.decode(
+            self._connection.run(BALANCES, encode([(period, _field(key)) for period, key in meters]))
+        )
         return {meter: amount for meter, (amount,) in zip(meters, found, strict=True)}
 
     def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
@@ -83,7 +242,7 @@ class RedisLedger:
             return _entries(read(_REQUESTS, min=_stream_id(after + 1), max=_stream_id(before - 1), count=count))
 
     def marked(self, marks: Sequence[int], count: int, before: int) -> tuple[list[Entry], int | None]:
-        found, older = self._run(scripts.MARKED, encode([f"{mark:014x}" for mark in marks]), count, f"{before:019}")
+        found, older = self._connection.run(MARKED, encode([f"{mark:014x}" for mark in marks]), count, f"{before:019}")
         with self._connection.opened() as server, server.pipeline(transaction=False) as reads:
             for stream_id in map(_stream_id, map(int, found)):
                 reads.xrange(_REQUESTS, stream_id, stream_id)
@@ -95,7 +254,7 @@ class RedisLedger:
 
     def index(self, update: IndexUpdate) -> bool:
         members, sums = encode(_members(update.marks)), _sums(update.totals, update.meters)
-        return bool(self._run(scripts.INDEX, update.after, update.to, members, sums))
+        return bool(self._connection.run(INDEX, update.after, update.to, members, sums))
 
     def note(self, name: str) -> str | None:
         with self._connection.opened() as server:
@@ -103,7 +262,7 @@ class RedisLedger:
         return text
 
     def amend(self, name: str, old: str | None, new: str) -> bool:
-        return bool(self._run(scripts.AMEND, name, old or "", new))
+        return bool(self._connection.run(AMEND, name, old or "", new))
 
     def swap_cooldowns(self, ours: Mapping[str, float]) -> dict[str, float]:
         with self._connection.opened() as server:
@@ -127,27 +286,15 @@ class RedisLedger:
     def close(self) -> None:
         self._connection.close()
 
-    def _run(self, script: str, *arguments: bytes | str | int) -> Any:
-        with self._connection.opened() as server:
-            try:
-                return server.evalsha(_sha(script), 0, *arguments)
-            except NoScriptError:
-                return server.eval(script, 0, *arguments)
-
     def _hash(self, name: str) -> dict[tuple[Any, ...], tuple[Any, ...]]:
         """Read in parts, since one with a field for each end user would hold up the server."""
         fields: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         cursor = None
         while cursor != "0":
-            cursor, text = self._run(scripts.SCAN_HASH, name, cursor or "0")
+            cursor, text = self._connection.run(SCAN_HASH, name, cursor or "0")
             found = _ARRAYS.decode(text)
             fields.update(zip(found[::2], found[1::2], strict=True))
         return fields
-
-
-@cache
-def _sha(script: str) -> str:
-    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
 
 def _field(*labels: str) -> str:

@@ -85,9 +85,6 @@ Entry = tuple[int, Row]  # with its position in the ledger
 def row_of(record: Record, charged_usd: float) -> Row:
     """`charged_usd` is the cost with estimates in it."""
     attempts = [_attempt(each) for each in record.attempts]
-    if record.operation == "count":  # counting a prompt's tokens uses none
-        record = replace(record, tokens=None)
-        attempts = [replace(each, tokens=None, estimate=None) for each in attempts]
     tokens = _sum([each.tokens for each in attempts if each.tokens]) if attempts else bounded(record.tokens)
     charged_tokens = sum(used.input + used.output for each in attempts if (used := each.estimate or each.tokens))
     return Row(

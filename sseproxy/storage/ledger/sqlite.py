@@ -1,21 +1,85 @@
 """The ledger as a SQLite file that the workers of one machine share."""
 
+from __future__ import annotations
+
+import logging
 import os
-import sqlite3
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.json import encode
 
-from sseproxy.storage.ledger.interface import HOLD_SECONDS, MAX_PROBES, MINUTE, NEWEST, PRUNE_ROWS, Admission, Claim
-from sseproxy.storage.ledger.rows import Entry, Row
-from sseproxy.storage.ledger.search import IndexUpdate, marks_of
-from sseproxy.storage.ledger.sqlite_file import LedgerFile
+from sseproxy.storage.ledger.interface import (
+    HOLD_SECONDS,
+    MAX_PROBES,
+    MINUTE,
+    NEWEST,
+    PRUNE_ROWS,
+    VERSION,
+    Admission,
+    Claim,
+    IndexUpdate,
+    marks_of,
+)
+from sseproxy.storage.ledger.rows import TOKEN_KINDS, Entry, Row
 from sseproxy.storage.ledger.totals import ATTRIBUTED_LABELS, LABELS, Cutoffs, Meter, Series, Totals, metered, tally
+from sseproxy.storage.sqlite import Schema, SqliteFile
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 ROWS_IN_MEMORY = 1000
+
+log = logging.getLogger("sseproxy")
+
+
+def _view(name: str, fields: tuple[str, ...]) -> str:
+    columns = ", ".join(f"json_extract(json, '$[{Row.__struct_fields__.index(field)}]')" for field in fields)
+    return f"CREATE VIEW IF NOT EXISTS {name} ({', '.join(fields)}) AS SELECT {columns} FROM entries"
+
+
+def _sums(name: str, labels: tuple[str, ...]) -> str:
+    key = ", ".join(("series", *labels))
+    return f"CREATE TABLE IF NOT EXISTS {name} ({key}, {', '.join(Totals._fields)}, PRIMARY KEY ({key})) WITHOUT ROWID"
+
+
+_ATTEMPT_COLUMNS = {
+    **{name: name for name in ("provider", "model", "status", "ending", "error", "seconds", "request_id", "usd")},
+    **{f"{kind}_tokens": f"tokens.{kind}" for kind in TOKEN_KINDS},
+}
+
+# A row is written as one value, at a third of the cost of a value per column. The views name its parts.
+# Format 2 only adds tables and views, so this also upgrades a file of format 1, in one short transaction.
+_TABLES = f"""
+CREATE TABLE IF NOT EXISTS entries (started_at, json);
+CREATE INDEX IF NOT EXISTS entries_by_time ON entries (started_at);
+{_view("requests", Row.__struct_fields__[: Row.__struct_fields__.index("tags")])};
+{_view("attribution", ("id", "started_at", "key", "tags", "user", "caller_request_id", "usd"))};
+CREATE VIEW IF NOT EXISTS attempts (id, number, {", ".join(_ATTEMPT_COLUMNS)}) AS SELECT requests.id, each.key + 1,
+    {", ".join(f"json_extract(each.value, '$.{path}')" for path in _ATTEMPT_COLUMNS.values())}
+    FROM requests, json_each(requests.attempts) AS each;
+{_sums("totals", LABELS)};
+{_sums("attributed", ATTRIBUTED_LABELS)};
+CREATE TABLE IF NOT EXISTS meters (period, key, amount, PRIMARY KEY (period, key)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS holds (period, key, writer, amount, until, PRIMARY KEY (key, period, writer)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS admissions (key, number, at, PRIMARY KEY (key, number)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS marks (mark INTEGER, position INTEGER, PRIMARY KEY (mark, position)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS notes (name PRIMARY KEY, text);
+CREATE TABLE IF NOT EXISTS indexed AS SELECT 0 AS position
+"""
+SCHEMA = Schema(
+    name="ledger",
+    foreign="is not an sseproxy ledger; name another file",
+    application_id=b"ssep",
+    version=VERSION,
+    script=_TABLES,
+    pragmas="PRAGMA temp_store = MEMORY",
+)
+_CARRY = """INSERT INTO meters VALUES (?, ?, ?)
+    ON CONFLICT (period, key) DO UPDATE SET amount = max(amount, excluded.amount)"""
 
 
 def _given(columns: int) -> str:
@@ -59,9 +123,28 @@ _ALSO_MARKED = " AND EXISTS (SELECT 1 FROM marks WHERE mark = ? AND position = c
 _ROW = msgspec.json.Decoder(Row)
 
 
+class _LedgerFile(SqliteFile):
+    """Carries the spent budgets over from a file that was moved to the one that takes its name."""
+
+    def __init__(self, path: Path | None, *, create: bool) -> None:
+        super().__init__(path, SCHEMA, create=create)
+        self._meters: list[tuple[str, str, float]] = []
+
+    def on_move(self, db: Connection) -> None:
+        self._meters = db.execute("SELECT * FROM meters").fetchall()
+        log.warning("%s was moved or removed. New rows go to a file of that name, and budgets carry on", self.path)
+
+    def on_open(self, db: Connection) -> None:
+        if self._meters:
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                db.executemany(_CARRY, self._meters)
+            self._meters = []
+
+
 class SqliteLedger:
     def __init__(self, path: Path | None, *, create: bool) -> None:
-        self._file = LedgerFile(path, create=create)
+        self._file = _LedgerFile(path, create=create)
         self._in_memory = path is None
         self._writer = os.urandom(8).hex()
 
@@ -71,8 +154,7 @@ class SqliteLedger:
         totals = encode([each for each in sums if each[0] != "attributed"])
         attributed = encode([each for each in sums if each[0] == "attributed"])
         meters, held = _amounts(metered(rows).items()), _amounts(holds)
-        with self._file.opened() as db, db:
-            db.execute("BEGIN IMMEDIATE")
+        with self._file.transaction() as db:
             db.execute(_ADD_ROWS, {"given": values})
             db.execute(_ADD_TOTALS, {"given": totals})
             db.execute(_ADD_METERS, {"given": meters})
@@ -191,6 +273,6 @@ def _amounts(amounts: Iterable[tuple[Meter, float]]) -> bytes:
     return encode([(*meter, amount) for meter, amount in amounts])
 
 
-def _entries(db: sqlite3.Connection, clauses: str, *values: float) -> list[Entry]:
+def _entries(db: Connection, clauses: str, *values: float) -> list[Entry]:
     found = db.execute(f"SELECT rowid, json FROM entries WHERE {clauses}", values).fetchall()
     return [(position, _ROW.decode(text)) for position, text in found]

@@ -18,7 +18,7 @@ class Node(NamedTuple):
     children: tuple[str, ...] = ()
 
 
-class Gone(Exception):
+class MissingNode(Exception):
     """A node was deleted while its tree was being read."""
 
 
@@ -61,7 +61,7 @@ def read_lists(roots: Sequence[str], fetch: Callable[[Sequence[str]], Mapping[st
     wanted = set(roots)
     while wanted:
         if len(found := fetch(list(wanted))) < len(wanted):
-            raise Gone
+            raise MissingNode
         nodes |= found
         wanted = {child for node in found.values() for child in node.children} - nodes.keys()
     return [list(_items(root, nodes)) for root in roots]

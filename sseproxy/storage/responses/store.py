@@ -8,15 +8,17 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from sseproxy.config import Config
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ConfigError, GatewayError
 from sseproxy.core.jsontext import Json, dumps, loads
 from sseproxy.formats.responses.history import output_of
-from sseproxy.storage.ledger.interface import LedgerError, RedisAddress, WrongLedger
-from sseproxy.storage.responses.nodes import Gone, Node, Tree, digest, read_lists
-from sseproxy.storage.responses.shelf import Shelf, shelf_at
+from sseproxy.storage.location import Location, RedisAddress, StoreError, UnusableStore, locate, locate_setting
+from sseproxy.storage.responses.backends import Backend, open_backend
+from sseproxy.storage.responses.nodes import MissingNode, Node, Tree, digest, read_lists
 
 DAY = 86400
+DEFAULT_FILE = "responses.db"
 TIDY_SECONDS = 3600
 MAX_ITEMS = 20_000  # in one conversation; others wait while it is written
 _REPEATED = ("instructions", "tools")  # large, and mostly the same in each turn
@@ -37,14 +39,28 @@ class Kept(NamedTuple):
     output: list[bytes]
 
 
+def responses_location(config: Config) -> Location:
+    """None if nothing is to be kept."""
+    server, setting = config.server, config.server.stored_responses
+    if isinstance(setting, str):
+        password = config.secrets.get(server.ledger_password_env or "")
+        return locate_setting("stored_responses", setting, config.folder, password)
+    if not setting:
+        return None
+    ledger = locate(server, config.folder, config.secrets)
+    if isinstance(ledger, Path):
+        return ledger.with_name(DEFAULT_FILE if ledger.name != DEFAULT_FILE else f"stored-{DEFAULT_FILE}")
+    return ledger or config.folder / DEFAULT_FILE
+
+
 class Store:
     """An id gives what the gateway kept, or the `Account` that holds it. Reading raises a 503 if the store fails."""
 
     def __init__(self, location: Path | RedisAddress, server: Server) -> None:
         self.location, self.server = location, server
-        self._shelves: dict[int, Shelf] = {}  # by process id, since a forked child must not share a connection
+        self._backend = open_backend(location)
         self._failing = False
-        self._rests_until = 0.0
+        self._retry_at = 0.0
         self.tidy_at = time.monotonic() + TIDY_SECONDS
 
     def keep(self, owner: str | None, response: Json, history: Sequence[bytes]) -> None:
@@ -69,9 +85,9 @@ class Store:
         if not isinstance(root := self._find(owner, "response", [id]).get(id), Node):
             return root
         try:
-            with self._reading() as shelf:
-                history, output, repeated = read_lists(root.children, shelf.nodes)
-        except Gone:
+            with self._reading() as backend:
+                history, output, repeated = read_lists(root.children, backend.nodes)
+        except MissingNode:
             return None
         response = loads(root.data)
         response |= {name: loads(value) for name, value in zip(_REPEATED, repeated, strict=True) if name in response}
@@ -83,58 +99,58 @@ class Store:
 
     def delete(self, owner: str | None, id: str, output: Sequence[Json] = ()) -> None:
         items = [_name(owner, "item", item["id"]) for item in output if "id" in item]
-        with self._reading() as shelf:
-            shelf.remove([_name(owner, "response", id), _name(owner, "holder", id), *items])
+        with self._reading() as backend:
+            backend.remove([_name(owner, "response", id), _name(owner, "holder", id), *items])
 
     def check(self) -> None:
         """Refuse a store that can never be used."""
         if self._is_unused():
             return
         try:
-            with closing(shelf_at(self.location)) as shelf:  # workers must not inherit the connection
-                self._prune(shelf)
-        except WrongLedger as error:
+            with closing(self._backend):
+                self._prune()
+        except UnusableStore as error:
             raise ConfigError(f"server.stored_responses: {error}") from None
-        except LedgerError:
+        except StoreError:
             pass  # it may come back, and its first use reports it
 
     def tidy(self) -> None:
         """Each write removes what has expired. This is for when none comes."""
         try:
             if not self._is_unused():
-                self._prune(self._shelf())
-        except LedgerError as error:
+                self._prune()
+        except StoreError as error:
             self._report(error)
 
     def close(self) -> None:
-        if shelf := self._shelves.pop(os.getpid(), None):
-            shelf.close()
+        self._backend.close()
 
     def _find(self, owner: str | None, kind: str, ids: Sequence[str]) -> dict[str, Node | Account]:
         own, held = ({_name(owner, each, id): id for id in ids} for each in (kind, "holder"))
-        with self._reading() as shelf:
-            nodes = shelf.named([*own, *held], self._since())
+        with self._reading() as backend:
+            nodes = backend.named([*own, *held], self._since())
         accounts = {id: Account(*loads(nodes[name].data)) for name, id in held.items() if name in nodes}
         return accounts | {id: nodes[name] for name, id in own.items() if name in nodes}
 
     def _put(self, names: dict[str, str], tree: Tree) -> None:
-        """After a failure it rests for as long as that took, so that a silent store delays few answers."""
-        if (began := time.monotonic()) < self._rests_until:
+        """After a failure it skips writes for as long as that took, so that a silent store delays few answers."""
+        if (began := time.monotonic()) < self._retry_at:
             return
         try:
-            shelf = self._shelf()
-            shelf.put(names, tree.nodes, time.time())
-            self._prune(shelf)
-        except LedgerError as error:
-            self._rests_until = 2 * time.monotonic() - began
+            self._backend.put(names, tree.nodes, time.time())
+            self._prune()
+        except StoreError as error:
+            failed_at = time.monotonic()
+            took = failed_at - began
+            self._retry_at = failed_at + took
             self._report(error)
             return
         if self._failing:
             self._failing = False
             log.warning("Responses are being stored again")
 
-    def _prune(self, shelf: Shelf) -> None:
-        if not shelf.prune(self._since(), self.server.stored_responses_bytes):
+    def _prune(self) -> None:
+        if not self._backend.prune(self._since(), self.server.stored_responses_bytes):
             self.tidy_at = 0  # the next request removes some more
 
     def _is_unused(self) -> bool:
@@ -143,21 +159,18 @@ class Store:
         return isinstance(path, Path) and not path.exists() and os.access(path.parent, os.W_OK)
 
     @contextmanager
-    def _reading(self) -> Iterator[Shelf]:
+    def _reading(self) -> Iterator[Backend]:
         try:
-            yield self._shelf()
-        except LedgerError as error:
+            yield self._backend
+        except StoreError as error:
             self._report(error)
             message = "The gateway cannot reach its stored responses. Try again, or send the whole conversation."
             raise GatewayError(503, message, retry_after=1) from None
 
-    def _report(self, error: LedgerError) -> None:
+    def _report(self, error: StoreError) -> None:
         if not self._failing:
             self._failing = True
             log.warning("Responses cannot be stored or read, and answers go on without that: %s", error)
-
-    def _shelf(self) -> Shelf:
-        return self._shelves.get(os.getpid()) or self._shelves.setdefault(os.getpid(), shelf_at(self.location))
 
     def _since(self) -> float:
         return time.time() - min(self.server.stored_responses_days, 100_000) * DAY

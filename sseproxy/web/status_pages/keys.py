@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sseproxy.accounting.counters import NOTHING
-from sseproxy.accounting.limits import Use
+from sseproxy.accounting.limits import EPSILON, Use
 from sseproxy.config.keys import Key
-from sseproxy.storage.ledger.interface import MINUTE, LedgerError
-from sseproxy.storage.ledger.search import Filter, search
+from sseproxy.storage.ledger.interface import MINUTE
+from sseproxy.storage.ledger.store import Filter, search
 from sseproxy.storage.ledger.totals import Totals, day_of, month_of
+from sseproxy.storage.location import StoreError
 from sseproxy.web.status_pages.rendering import Site, number_in, render
 
 PAGE = 100
@@ -25,7 +25,7 @@ class Budget(NamedTuple):
 
     @property
     def spent(self) -> bool:
-        return self.used >= self.limit - NOTHING
+        return self.used >= self.limit - EPSILON
 
 
 class Standing(NamedTuple):
@@ -40,7 +40,7 @@ def keys_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
     name = query.get("name", "").strip()
     try:
         keys = [each for each in standings(site, time.time()) if name.casefold() in each.name.casefold()]
-    except LedgerError as error:
+    except StoreError as error:
         return render("keys.html", site, str(error), name=name), 503
     first = number_in(query, "first") or 0
     return render("keys.html", site, None, keys=keys, name=name, first=first, end=first + PAGE), 200
@@ -49,13 +49,13 @@ def keys_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
 def standings(site: Site, now: float) -> list[Standing]:
     """Keys that are being refused come first, and then those that cost most."""
     today, this_month = day_of(now), month_of(now)
-    with site.recorder.journal.reader() as ledger:
+    with site.recorder.ledger.reader() as ledger:
         month = ledger.totals("months", ["key"], this_month, this_month)
         day = ledger.totals("keys", ["key"], today, today)
         has_rates = any(key.settings.requests_per_minute for key in site.keys)
         failed = search(ledger, Filter(ending="failed"), REFUSALS).rows if has_rates else []
     refused = {row.key for row in failed if row.status == 429 and not row.attempts and row.started_at > now - MINUTE}
-    use = site.recorder.limits.use_of([key.name for key in site.keys])
+    use = site.recorder.use_of([key.name for key in site.keys])
     found = []
     for key in site.keys:
         sums = month.pop((key.name,), Totals())

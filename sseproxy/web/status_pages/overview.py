@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, get_args
 
 from sseproxy.config import Config
 from sseproxy.monitoring.health import History, State
-from sseproxy.storage.ledger.interface import Ledger, LedgerError
+from sseproxy.storage.ledger.interface import Ledger
 from sseproxy.storage.ledger.rows import Row
 from sseproxy.storage.ledger.totals import DAY, HOUR, Series, Totals, added, day_of, hour_of
+from sseproxy.storage.location import StoreError
 from sseproxy.web.status_pages.keys import standings
 from sseproxy.web.status_pages.rendering import Site, render
 
@@ -28,10 +29,10 @@ def overview(site: Site, query: Mapping[str, str]) -> str:
     now, problem = time.time(), None
     figures: dict[str, Any] = {}
     try:
-        with site.recorder.journal.reader() as ledger:
+        with site.recorder.ledger.reader() as ledger:
             figures = _figures(ledger, now)
         figures["keys"] = standings(site, now)
-    except LedgerError as error:
+    except StoreError as error:
         figures, problem = {}, str(error)
     chosen = query.get("model", "").strip()[:MAX_MODEL]
     known = _models(site.config, figures.get("recent", []))

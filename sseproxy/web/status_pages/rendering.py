@@ -56,12 +56,12 @@ class Site:
     def catch_up(self) -> None:
         """So that a request which has just ended is in the ledger, and a ledger with none exists."""
         self.recorder.flush()
-        self.recorder.journal.ask(lambda ledger: ledger.indexed_to())
+        self.recorder.ledger.ask(lambda ledger: ledger.indexed_to())
 
 
 def render(template: str, site: Site, problem: str | None, **figures: Any) -> str:
     """`problem` is why the ledger could not be read for this page."""
-    problem = problem or site.recorder.journal.problem
+    problem = problem or site.recorder.ledger.problem
     return _render(template, site.prefix, site=site, problem=problem, **figures)
 
 

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Mapping
 
-from sseproxy.storage.ledger.interface import Ledger, LedgerError
-from sseproxy.storage.ledger.search import Filter, Page, find, search
+from sseproxy.storage.ledger.interface import Ledger
+from sseproxy.storage.ledger.store import Filter, Page, find, search
+from sseproxy.storage.location import StoreError
 from sseproxy.web.status_pages.rendering import Site, number_in, render
 
 # A filter's name in the query. Google's clients send their secret as `key`.
@@ -18,9 +19,9 @@ def requests_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
     wanted = Filter(**{field: filters[name] or None for field, name in PARAMETERS.items()})
     before = number_in(query, "before")
     try:
-        with site.recorder.journal.reader() as ledger:
+        with site.recorder.ledger.reader() as ledger:
             page = _filled(ledger, wanted, before)
-    except LedgerError as error:
+    except StoreError as error:
         return render("requests.html", site, str(error), filters=filters), 503
     return render("requests.html", site, None, filters=filters, rows=page.rows, older=page.older, before=before), 200
 
@@ -28,9 +29,9 @@ def requests_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
 def request_page(site: Site, request_id: str) -> tuple[str, int]:
     """By any of its ids. A caller may give one id to several requests, which are then listed."""
     try:
-        with site.recorder.journal.reader() as ledger:
+        with site.recorder.ledger.reader() as ledger:
             rows = find(ledger, request_id, PAGE)
-    except LedgerError as error:
+    except StoreError as error:
         return render("found.html", site, str(error), sought=request_id), 503
     if len(rows) == 1:
         return render("request.html", site, None, row=rows[0]), 200

@@ -1,0 +1,113 @@
+"""Opening the ledger, sharing one connection between threads, and finding rows.
+
+A search goes by a row's marks: its ids, ending, key, providers, user and tags. The index follows the rows by a few
+seconds, and a search reads the newer ones directly. So a ledger of format 1 is only one whose index is far behind.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import NamedTuple, TypeVar
+
+from sseproxy.storage.ledger.interface import NEWEST, Ledger, mark_digest, row_marks
+from sseproxy.storage.ledger.redis import RedisLedger
+from sseproxy.storage.ledger.rows import MAX_ID, Row, printable
+from sseproxy.storage.ledger.sqlite import SqliteLedger
+from sseproxy.storage.location import Location, RedisAddress, StoreError
+
+MAX_UNINDEXED = 5000  # rows that one search reads directly
+
+T = TypeVar("T")
+
+log = logging.getLogger("sseproxy")
+
+
+def open_ledger(location: Location, *, create: bool = True) -> Ledger:
+    return RedisLedger(location) if isinstance(location, RedisAddress) else SqliteLedger(location, create=create)
+
+
+class LedgerConnection:
+    """The one connection that the threads of a process share, and whether it works."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.problem: str | None = None  # while set, requests leave the ledger alone and the writer retries it
+        self._ledger = open_ledger(location)
+        self._using = threading.Lock()
+
+    @contextmanager
+    def use(self) -> Iterator[Ledger]:
+        """Lends the ledger. Requests wait for it, so keep the work short."""
+        with self._using:
+            try:
+                yield self._ledger
+            except StoreError as error:
+                if str(error) != self.problem:
+                    log.error("The ledger is failing; requests go on and their rows wait in memory: %s", error)
+                self.problem = str(error)
+                self._ledger.close()
+                raise
+
+    def ask(self, question: Callable[[Ledger], T]) -> T | None:
+        """Calls `question` with the ledger, or returns None at once while the ledger is failing."""
+        if not self.problem:
+            with suppress(StoreError), self.use() as ledger:
+                if not self.problem:  # it may have failed while this thread waited
+                    return question(ledger)
+        return None
+
+    def reader(self) -> AbstractContextManager[Ledger]:
+        """A connection of its own, so that a long report holds up no request. Memory has only the one."""
+        return closing(open_ledger(self.location, create=False)) if self.location else self.use()
+
+    def disconnect(self) -> None:
+        with self._using:
+            self._ledger.close()
+
+
+class Filter(NamedTuple):
+    """A row must match all that is set."""
+
+    ending: str | None = None
+    key: str | None = None
+    provider: str | None = None  # of any attempt
+    user: str | None = None
+    tag: str | None = None  # "name=value"
+
+
+class Page(NamedTuple):
+    rows: list[Row]  # newest first
+    older: int | None  # the `before` of the next page; None at the end
+
+
+def search(ledger: Ledger, wanted: Filter, count: int, before: int | None = None) -> Page:
+    """The work is bounded, so a page may be short or empty although `older` leads to more."""
+    marks = [f"{name}:{printable(value, 2 * MAX_ID)}" for name, value in wanted._asdict().items() if value]
+    return _page(ledger, marks, count, min(max(before or NEWEST, 1), NEWEST))
+
+
+def find(ledger: Ledger, request_id: str, count: int = 20) -> list[Row]:
+    """The request that the gateway gave this id, or else the newest that a caller or provider gave it."""
+    name = printable(request_id, MAX_ID)
+    return _collect(ledger, f"id:{name}", 1) or _collect(ledger, f"alias:{name}", count)
+
+
+def _collect(ledger: Ledger, mark: str, count: int) -> list[Row]:
+    rows, older = _page(ledger, [mark], count, NEWEST)
+    while older and len(rows) < count:
+        more, older = _page(ledger, [mark], count - len(rows), older)
+        rows += more
+    return rows
+
+
+def _page(ledger: Ledger, marks: list[str], count: int, before: int) -> Page:
+    indexed_to = ledger.indexed_to() if marks else 0
+    limit = MAX_UNINDEXED if marks else count + 1
+    entries = ledger.entries(limit, indexed_to, before)
+    older = entries[-1][0] if len(entries) == limit else None
+    if indexed_to and not older:
+        more, older = ledger.marked([mark_digest(mark) for mark in marks], count + 1, min(before, indexed_to + 1))
+        entries += more
+    found = [(position, row) for position, row in entries if row_marks(row).issuperset(marks)]
+    return Page([row for _, row in found[:count]], found[count - 1][0] if len(found) > count else older)

@@ -1,0 +1,63 @@
+"""Where a store is, and the errors that every store raises."""
+
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from sseproxy.config.schema import DEFAULT_LEDGER, Server
+from sseproxy.core.errors import ConfigError
+
+_REDIS_URL = re.compile(r"rediss?://([\w.-]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?", re.ASCII)
+
+
+class StoreError(Exception):
+    """A store cannot be used at the moment. The message says where it is and why."""
+
+
+class UnusableStore(StoreError):
+    """Waiting will not help: the store is something else, is of a newer format, or refuses the login."""
+
+
+class MissingStore(UnusableStore):
+    """A reader found no file, or an empty one."""
+
+
+class RedisAddress(NamedTuple):
+    url: str
+    password: str | None
+
+    def __repr__(self) -> str:
+        return self.url
+
+
+Location = Path | RedisAddress | None  # None is this process's memory
+
+
+def locate(server: Server, folder: Path, secrets: Mapping[str, str]) -> Location:
+    """The ledger's location. The other stores are beside it unless a setting moves them."""
+    return locate_setting("ledger", server.ledger, folder, secrets.get(server.ledger_password_env or ""))
+
+
+def locate_setting(name: str, setting: str | bool | None, folder: Path, password: str | None) -> Location:
+    """Reads the setting of this name under [server]."""
+    if not isinstance(setting, str):
+        return folder / DEFAULT_LEDGER if setting else None
+    if not setting or "\0" in setting:
+        raise ConfigError(f"server.{name}: write a file's path, a redis:// address or false")
+    if "://" not in setting:
+        return folder / Path(setting).expanduser()
+    if not _REDIS_URL.fullmatch(setting):  # the error does not repeat it, since it may hold a password
+        raise ConfigError(
+            f"server.{name}: write redis[s]://[user@]host[:port][/db], and name the password's variable"
+            " in ledger_password_env"
+        )
+    if not find_spec("redis"):
+        raise ConfigError(f"server.{name}: Redis needs a further package; run pip install 'sseproxy[redis]'")
+    return RedisAddress(setting, password)
+
+
+def check_version(location: Location, found: int, newest: int) -> None:
+    if found > newest:
+        raise UnusableStore(f"{location} has format {found}, and this release reads {newest}; upgrade sseproxy")
