@@ -105,8 +105,7 @@ class SqliteFile:
                     self.path.touch(mode=0o600, exist_ok=False)
             self._inode = _inode_of(self.path)
         if self.path and not self.path.is_file():
-            kind = UnusableStore if self.path.exists() else MissingStore
-            raise kind(f"there is no {self._schema.name} file at {self.path}")
+            raise UnusableStore(str(self._missing())) if self.path.exists() else self._missing()
         address = f"{self.path.absolute().as_uri()}?mode=rw" if self.path else ":memory:"
         return sqlite3.connect(address, self._timeout, uri=True, isolation_level=None, check_same_thread=False)
 
@@ -172,7 +171,14 @@ class SqliteFile:
                     raise
             time.sleep(0.02)
 
+    def _missing(self) -> MissingStore:
+        return MissingStore(f"there is no {self._schema.name} file at {self.path}")
+
     def _explain(self, error: Exception) -> StoreError:
+        import sqlite3
+
+        if self.path and not self._create and isinstance(error, sqlite3.Error) and not self.path.exists():
+            return self._missing()  # it was deleted just now
         if getattr(error, "sqlite_errorname", None) == "SQLITE_NOTADB":
             return UnusableStore(f"{self.path} {self._schema.foreign}")
         if isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):

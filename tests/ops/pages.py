@@ -1,4 +1,4 @@
-"""The status pages as text, from an `Recorder` alone."""
+"""The status pages as text, from a `Recorder` alone."""
 
 import html
 import re

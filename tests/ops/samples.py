@@ -12,6 +12,7 @@ from sseproxy.config import Config
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt, Record, Tokens
 from sseproxy.routing.cooldowns import Cooldowns
+from sseproxy.server.folder import shared_folder
 from sseproxy.storage.ledger.rows import row_of
 from sseproxy.storage.ledger.store import open_ledger
 
@@ -58,7 +59,7 @@ def config(ledger, *, server=(), prices=(), **limits):
 
 def operations(ledger, *, cooldowns=None, standalone=True, **settings):
     made = config(ledger, **settings)
-    return Recorder(made.as_program() if standalone else made, cooldowns or Cooldowns())
+    return Recorder(made.as_program() if standalone else made, cooldowns or Cooldowns(), shared_folder)
 
 
 def stored(location, count=10_000):

@@ -150,6 +150,7 @@ def test_requests_try_a_failing_ledger_once_and_under_gunicorn_never(operations,
 
     threads = []
     monkeypatch.setenv("SERVER_SOFTWARE", server)
+    monkeypatch.setattr(samples, "shared_folder", lambda: None)
     monkeypatch.setattr("sseproxy.accounting.writer.RowWriter._run", lambda writer: None)
     monkeypatch.setattr("sseproxy.storage.ledger.sqlite.SqliteLedger.append", fail)
     ops = operations(file)

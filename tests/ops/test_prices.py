@@ -150,7 +150,7 @@ def test_names_that_clients_choose_fill_no_cache():
 def test_parts_that_exceed_their_whole_still_have_a_price(audio, usd):
     tokens, billing = Tokens(input=1000, cached=600, output=100), Billing(units={"input_audio_tokens": audio})
     attempt = Attempt(provider="google", model="gemini-2.5-flash", tokens=tokens, billing=billing)
-    assert costs([attempt]) == [pytest.approx(usd / 1e6)]
+    assert costs([attempt], [datetime(2026, 1, 1, tzinfo=UTC).timestamp()]) == [pytest.approx(usd / 1e6)]
 
 
 def test_an_override_beats_the_list_and_a_name_beats_a_pattern():
