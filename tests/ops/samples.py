@@ -59,7 +59,9 @@ def config(ledger, *, server=(), prices=(), **limits):
 
 def operations(ledger, *, cooldowns=None, standalone=True, **settings):
     made = config(ledger, **settings)
-    return Recorder(made.as_program() if standalone else made, cooldowns or Cooldowns(), shared_folder)
+    if standalone:
+        return Recorder(made.as_program(), cooldowns or Cooldowns(), shared_folder)
+    return Recorder(made, cooldowns or Cooldowns())
 
 
 def stored(location, count=10_000):
