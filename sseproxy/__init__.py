@@ -15,16 +15,18 @@ from sseproxy.core.version import __version__
 _ON_FIRST_USE = {
     "Gateway": "gateway",
     "relay": "relay",
-    "create_app": "standalone",
+    "create_app": "program",
+    "User": "access",
     "Incoming": "hooks",
     "Refused": "hooks",
 }
 
 if TYPE_CHECKING:
+    from sseproxy.web.access import User
     from sseproxy.web.gateway import Gateway
     from sseproxy.web.hooks import Incoming, Refused
+    from sseproxy.web.program import create_app
     from sseproxy.web.relay import relay
-    from sseproxy.web.standalone import create_app
 else:
 
     def __getattr__(name: str) -> object:
@@ -36,4 +38,15 @@ else:
         return sorted({*globals(), *_ON_FIRST_USE})
 
 
-__all__ = ["Config", "ConfigError", "Gateway", "Incoming", "Record", "Refused", "__version__", "create_app", "relay"]
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Gateway",
+    "Incoming",
+    "Record",
+    "Refused",
+    "User",
+    "__version__",
+    "create_app",
+    "relay",
+]

@@ -20,7 +20,7 @@ from sseproxy.core.jsontext import present
 from sseproxy.formats.registry import PROVIDER_FORMATS
 
 if TYPE_CHECKING:
-    from sseproxy.web.standalone import Standalone
+    from sseproxy.web.program import Program
 
 BACKLOG = 2048  # with the default of 128, a burst of clients waits for retransmissions
 
@@ -49,7 +49,7 @@ def serve(
     """Run the gateway, from a configuration file or for one provider."""
     from sseproxy.monitoring.log import take_over
     from sseproxy.web.access import check_host
-    from sseproxy.web.standalone import Standalone
+    from sseproxy.web.program import Program
 
     table = present(preset=provider, base_url=upstream, format=wire_format, api_key_env=key_env)
     if path and table:
@@ -63,12 +63,20 @@ def serve(
 
     def load() -> Config:
         config = loading.load(path, own) if path else _from_flags(table)
-        _export(config, own, exported)
-        return dataclasses.replace(config, server=replace(config.server, **present(**flags)))
+        config = dataclasses.replace(config, server=replace(config.server, **present(**flags)))
+        before = dict(os.environ)
+        try:
+            _export(config, own, exported)
+            Program(config)  # some faults show only with the new variables
+        except ConfigError:
+            os.environ.clear()
+            os.environ.update(before)
+            raise
+        return config
 
     try:
         check_host(config := load())
-        app = Standalone(config)
+        app = Program(config)
         app.check()
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
@@ -126,7 +134,7 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _serve_without_gunicorn(app: "Standalone", host: str, port: int) -> None:
+def _serve_without_gunicorn(app: "Program", host: str, port: int) -> None:
     from sseproxy.web.threaded import serving
 
     click.echo("gunicorn does not run on this system, so Werkzeug's threaded server is used.", err=True)
@@ -136,6 +144,6 @@ def _serve_without_gunicorn(app: "Standalone", host: str, port: int) -> None:
             time.sleep(1)
 
 
-def _announce(app: "Standalone", host: str, port: int) -> None:
+def _announce(app: "Program", host: str, port: int) -> None:
     click.echo(f"sseproxy is listening on http://{f'[{host}]' if ':' in host else host}:{port}", err=True)
     app.say_what_is_kept()

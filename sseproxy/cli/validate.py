@@ -62,11 +62,11 @@ def _keys(config: Config) -> Iterator[str]:
 def _on_this_machine(path: str) -> Iterator[str]:
     """Nothing is written, and no provider is called."""
     from sseproxy.web.access import check_host
-    from sseproxy.web.standalone import Standalone
+    from sseproxy.web.program import Program
 
     try:
         config = Config.from_file(path)
-        Standalone(config)
+        Program(config)
         check_host(config)
         ledger = locate(config.server.as_program(), config.folder, config.secrets)
     except ConfigError as error:

@@ -1,7 +1,4 @@
-"""What is known about a request once it is over. The log, ledger, metrics and `on_complete` all read this.
-
-What a provider reported that bears on the price, beyond the counts in `Tokens`.
-"""
+"""What is known about a request once it is over. The log, ledger, metrics and `on_complete` all read this."""
 
 from typing import Literal
 
@@ -9,7 +6,7 @@ from msgspec import Struct
 
 
 class Billing(Struct, kw_only=True, omit_defaults=True):
-    """`terms` and `units` use the names of the genai-prices package."""
+    """What a provider reported that bears on the price. `terms` and `units` use the names of genai-prices."""
 
     usd: float | None = None  # the cost as the provider itself states it
     model: str | None = None  # the one that answered, which may not be the one that was asked for
@@ -64,7 +61,7 @@ class Record(Struct, kw_only=True):
     upstream_format: str | None = None
     operation: str = "generate"  # a name in operations/registry.py
     stream: bool = False
-    key: str | None = None  # the name under [keys]
+    key: str | None = None  # the owner: a key's name, or "user:NAME"
     model: str | None = None  # as the client asked for it
     target: str | None = None  # "provider/model" of the last attempt
     first_choice: str | None = None  # the provider that would have been tried first if nothing were cooling

@@ -1,92 +1,191 @@
-"""Gets a request its answer: from the first target that gives one."""
+"""The attempt loop: it asks one target after another, and a table says what follows each failure."""
 
 from collections import deque
+from collections.abc import Generator, Iterator
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from sseproxy.core.errors import ApiError, CallerError
+from sseproxy.core.errors import ApiError, CallerError, Overflow, ProviderError
 from sseproxy.core.jsontext import dumps
-from sseproxy.engine.backends import Backends
-from sseproxy.engine.calls import call_target, note_health
-from sseproxy.engine.exchange import Answer, Exchange
-from sseproxy.engine.outcome import Outcome
-from sseproxy.engine.policy import resume, stream_for
-from sseproxy.engine.pump import Source
+from sseproxy.engine.answer import Answer
+from sseproxy.engine.call import Call
+from sseproxy.engine.echo import Departed
+from sseproxy.engine.negotiation import Hints
+from sseproxy.engine.outbound import Backends, Variation, prepare
+from sseproxy.engine.pump import ProviderReply
+from sseproxy.engine.recording import Outcome
+from sseproxy.engine.resume import after_cut, stream_for
 from sseproxy.gate.converters import ReplyPlan
-from sseproxy.gate.table import Sequel, sequel
-from sseproxy.operations.registry import OPERATIONS
-from sseproxy.routing.router import Route
+from sseproxy.routing.router import Route, Target
+from sseproxy.translate.estimate import prompt_tokens
 from sseproxy.upstream.reader import ResponseReader
 
 
-def from_targets(exchange: Exchange, backends: Backends) -> Answer:
-    route = _route(exchange, backends)
-    exchange.first_choice = route.first_choice
-    if exchange.reserve:
-        exchange.reserve(exchange, route.targets[0])
-    exchange.stream = stream_for(route, exchange.stream, exchange.server.max_folded_bytes)
-    targets, overflow = route.targets, route.overflow
-    waiting = deque(targets)
-    failure: ApiError | None = None
-    while waiting:
-        target = waiting.popleft()
+class Fault(Enum):
+    """Why an attempt gave no whole answer."""
+
+    CANNOT_ASK = auto()  # the target's format cannot express the request, so it was not called
+    NO_OPERATION = auto()  # the target lacks an operation that the gateway can estimate
+    UNKNOWN_ID = auto()  # the request names an id that this account does not know
+    HINT = auto()  # the target refused a hint
+    PREFILL = auto()  # it refused a reply that was begun for it
+    DEPARTED = auto()  # the model did not go on from where the answer broke off
+    TOO_LONG = auto()  # the prompt does not fit the model's context
+    PROVIDER = auto()
+    OTHER = auto()  # the caller's or the gateway's, so no other target would do better
+
+
+class Sequel(Enum):
+    NEXT_TARGET = auto()
+    WITHOUT_HINT = auto()  # the same target again
+    OVERFLOW = auto()  # the targets for prompts that are too long
+    RESUME = auto()  # as `on_cut` says, on the next target or the same one
+    WITHOUT_PREFILL = auto()  # the same target is asked in words to go on
+    ESTIMATE = auto()  # the gateway answers
+    TELL_CLIENT = auto()  # with an HTTP error, or with an error ending once it has a 200
+
+
+class Rule(NamedTuple):
+    before_output: Sequel
+    after_output: Sequel
+    cools: bool = False
+
+
+SEQUELS = {
+    Fault.CANNOT_ASK: Rule(Sequel.NEXT_TARGET, Sequel.NEXT_TARGET),
+    Fault.NO_OPERATION: Rule(Sequel.ESTIMATE, Sequel.TELL_CLIENT),
+    Fault.UNKNOWN_ID: Rule(Sequel.NEXT_TARGET, Sequel.RESUME),
+    Fault.HINT: Rule(Sequel.WITHOUT_HINT, Sequel.WITHOUT_HINT),
+    Fault.PREFILL: Rule(Sequel.TELL_CLIENT, Sequel.WITHOUT_PREFILL),
+    Fault.DEPARTED: Rule(Sequel.NEXT_TARGET, Sequel.RESUME),
+    Fault.TOO_LONG: Rule(Sequel.OVERFLOW, Sequel.TELL_CLIENT),
+    Fault.PROVIDER: Rule(Sequel.NEXT_TARGET, Sequel.RESUME, cools=True),
+    Fault.OTHER: Rule(Sequel.TELL_CLIENT, Sequel.TELL_CLIENT),
+}
+
+
+class _Failure(NamedTuple):
+    fault: Fault
+    error: ApiError
+    outcome: Outcome | None = None  # None if the target was not called
+
+
+def from_targets(backends: Backends, call: Call) -> Answer:
+    assert call.route
+    return Answer(call, stream_for(call, call.route), _Attempts(backends, call, call.route).run)
+
+
+class _Attempts:
+    def __init__(self, backends: Backends, call: Call, route: Route) -> None:
+        self._backends, self._call = backends, call
+        self._waiting = deque(route.targets)  # the first is the one that is being asked
+        self._passed: list[Target] = []  # these get another turn after a cut
+        self._overflow = route.overflow
+        self._resumes_left = route.max_resumes
+        self._may_prefill = True
+        self._hints: Hints | None = None  # what the target that is being asked has refused
+        self._cut: Outcome | None = None  # the first attempt that broke off after output
+        self._error: ApiError | None = None  # what the client is told if no attempt ends whole
+
+    def run(self, answer: Answer) -> Iterator[bytes]:
+        while self._waiting:
+            target = self._waiting[0]
+            if not (failure := (yield from self._ask(target, answer))):
+                return
+            rule = SEQUELS[failure.fault]
+            sequel = rule.after_output if answer.stream.has_output else rule.before_output
+            if rule.cools:
+                self._backends.cooldowns.failed(self._cooling_name(target), failure.error.retry_after)
+            if sequel is Sequel.ESTIMATE:
+                answer.headers["x-sseproxy-estimate"] = "true"
+                estimate = self._call.operation.stand_in(self._call.asked, self._call.client)
+                yield from answer.answer_locally(dumps(estimate))
+                return
+            self._note(failure, answer)
+            self._follow(sequel, answer)
+        assert self._error
+        raise self._error
+
+    def _ask(self, target: Target, answer: Answer) -> Generator[bytes, None, _Failure | None]:
+        call, stream = self._call, answer.stream
+        variation = (
+            after_cut(call, stream, self._cut, target, self._may_prefill) if self._cut else Variation(call.asked)
+        )
+        hints = self._hints = self._hints or Hints(self._backends.lessons, target)
         try:
-            attempt = call_target(exchange, backends, target, final=not (waiting or overflow))
-        except CallerError as refusal:  # a later target may be able to express the request
-            if estimate := _stand_in(exchange, refusal, None):
-                yield [estimate]
-                return
-            failure = failure or refusal.with_traceback(None)
-            continue
-        outcome = yield from attempt
-        if outcome.error and (estimate := _stand_in(exchange, outcome.error, outcome.status)):
-            yield [estimate]
+            source, plan = self._prepared(target, variation, hints)
+        except CallerError as refusal:
+            fault = Fault.NO_OPERATION if call.operation.is_lacking(refusal, None) else Fault.CANNOT_ASK
+            return _Failure(fault, refusal.with_traceback(None))
+        if variation.repair:
+            answer.resumed(variation.repair)
+
+        had_begun = stream.begun
+        is_last = not (self._cut or self._overflow or len(self._waiting) > 1)
+        outcome = yield from answer.attempt(source, plan, final=is_last)
+        if not (error := outcome.error):
+            hints.succeeded()
+            self._backends.cooldowns.succeeded(self._cooling_name(target), outcome.seconds)
+            return None
+        is_unseen = outcome.first_output_seconds is None and stream.begun == had_begun
+        fault = Fault.HINT if is_unseen and hints.refused(error) else self._fault(error, outcome, variation)
+        return _Failure(fault, error, outcome)
+
+    def _prepared(self, target: Target, variation: Variation, hints: Hints) -> tuple[ProviderReply, ReplyPlan]:
+        """Only the reader holds the body, so that it is freed once it has been sent."""
+        call = self._call
+        outbound = prepare(call, variation, target, self._backends, hints)
+        reader = ResponseReader(partial(outbound.send, self._backends.http))
+        if call.capture:
+            call.capture.provider_asked(outbound.plan, outbound.body, reader)
+        estimate = partial(call.operation.estimate, prompt_tokens(outbound.body))
+        return ProviderReply(reader, target, outbound.dropped, estimate), outbound.plan
+
+    def _fault(self, error: ApiError, outcome: Outcome, variation: Variation) -> Fault:
+        if self._call.operation.is_lacking(error, outcome.status):
+            return Fault.NO_OPERATION
+        if self._call.names_state and (outcome.status == 404 or error.code == "previous_response_not_found"):
+            return Fault.UNKNOWN_ID
+        if isinstance(error, Departed):
+            return Fault.DEPARTED
+        if isinstance(error, ProviderError):
+            return Fault.PROVIDER
+        if variation.amend and outcome.status in (400, 422):
+            return Fault.PREFILL
+        return Fault.TOO_LONG if isinstance(error, Overflow) else Fault.OTHER
+
+    def _note(self, failure: _Failure, answer: Answer) -> None:
+        """The client hears of the first cut, or else of the last target that was called."""
+        if self._cut:
             return
-        if _lacks_state(exchange, outcome):
-            failure = outcome.error
-            continue
-        note_health(backends, target, outcome)
-        if not (failure := outcome.error):
-            return
-        match sequel(failure, exchange.stream.has_output):
-            case Sequel.OVERFLOW_TARGETS:
-                targets, waiting, overflow = overflow or targets, deque(overflow), []
-            case Sequel.ON_CUT:
-                after = len(targets) - len(waiting)
-                yield from resume(exchange, backends, outcome, targets[after:] + targets[:after], route.max_resumes)
-                return
+        if failure.outcome or not self._error:
+            self._error = failure.error
+        if answer.stream.has_output:
+            self._cut = failure.outcome
+
+    def _follow(self, sequel: Sequel, answer: Answer) -> None:
+        """Puts the target to ask next at the head of the queue, or empties the queue."""
+        if sequel is not Sequel.WITHOUT_HINT:
+            self._hints = None
+        if sequel in (Sequel.RESUME, Sequel.WITHOUT_PREFILL):
+            may_resume = answer.stream.may_resume and self._resumes_left > 0
+            sequel = sequel if may_resume else Sequel.TELL_CLIENT
+            self._resumes_left -= 1
+        match sequel:
+            case Sequel.NEXT_TARGET:
+                self._passed.append(self._waiting.popleft())
+            case Sequel.OVERFLOW:
+                self._waiting = deque(self._overflow)
+                self._passed, self._overflow = [], []
+            case Sequel.RESUME:
+                self._passed.append(self._waiting.popleft())
+                self._waiting += self._passed
+                self._passed = []
+            case Sequel.WITHOUT_PREFILL:
+                self._may_prefill = False
             case Sequel.TELL_CLIENT:
-                break
-    assert failure
-    raise failure
+                self._waiting.clear()
 
-
-def from_reply(exchange: Exchange, reader: ResponseReader, plan: ReplyPlan) -> Answer:
-    """The answer from a reply that is already at hand."""
-    outcome = yield from exchange.attempt(Source(reader), plan, final=True)
-    if outcome.error:
-        raise outcome.error
-
-
-def _route(exchange: Exchange, backends: Backends) -> Route:
-    asked = exchange.asked
-    history = asked.fields.get(exchange.client.wire.history_field)
-    route = backends.router.route(asked.model, history, OPERATIONS[asked.operation].may_replace)
-    if pinned := exchange.pinned:
-        return replace(route, targets=pinned, overflow=[], first_choice=pinned[0].name)
-    return route
-
-
-def _lacks_state(exchange: Exchange, outcome: Outcome) -> bool:
-    """The request names an id that this account does not know. Another may, and this one is not unwell."""
-    if not (exchange.names_state and outcome.error) or exchange.stream.has_output:
-        return False
-    return outcome.status == 404 or outcome.error.code == "previous_response_not_found"
-
-
-def _stand_in(exchange: Exchange, failure: ApiError, status: int | None) -> bytes | None:
-    body = OPERATIONS[exchange.asked.operation].stand_in(exchange.asked, exchange.client, failure, status)
-    if body is None:
-        return None
-    exchange.headers["x-sseproxy-estimate"] = "true"
-    return exchange.answer_locally(dumps(body))
+    def _cooling_name(self, target: Target) -> str:
+        return target.cooling_name(self._call.asked.operation)

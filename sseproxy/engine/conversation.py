@@ -24,29 +24,31 @@ class Conversation:
     restored: set[int] = field(default_factory=set)  # the places of the items that came from the store
     continues: bool = False  # the previous response was found, and its items come first
     holders: dict[str, Account] = field(default_factory=dict)  # by id, for what a provider holds
-    missing_response: str | None = None  # these two are ids that the gateway does not hold, though a provider may
-    missing_items: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # ids that the gateway does not hold, though a provider may
+    previous: str | None = None
 
     @property
     def is_whole(self) -> bool:
-        return not (self.missing_response or self.missing_items)
+        return not self.missing
 
-    def not_found(self, why: str) -> CallerError:
-        if self.missing_response:
-            return history.unknown_response(self.missing_response, why)
-        return history.unknown_item(self.missing_items[0], why)
+    def without_holder(self) -> str | None:
+        """The first missing id that no provider is known to hold for this owner."""
+        return next((id for id in self.missing if id not in self.holders), None)
+
+    def not_found(self, id: str, why: str) -> CallerError:
+        return history.unknown_response(id, why) if id == self.previous else history.unknown_item(id, why)
 
 
 def gather(
     store: Store | None, owner: str | None, previous: str | None, items: list[bytes], heads: list[Head], max_bytes: int
 ) -> Conversation:
-    conversation = Conversation([])
+    conversation = Conversation([], previous=previous)
     earlier = store.response(owner, previous) if store and previous else None
     if isinstance(earlier, Kept):
         conversation.items, conversation.continues = earlier.input + earlier.output, True
         conversation.restored = set(range(len(conversation.items)))
     elif previous:
-        conversation.missing_response = previous
+        conversation.missing.append(previous)
         conversation.holders |= {previous: earlier} if earlier else {}
     ids = [head.reference for head in heads if head.reference]
     found = _referenced(store, owner, ids) if store and ids else {}
@@ -55,7 +57,7 @@ def gather(
         if isinstance(stored, bytes):
             conversation.restored.add(len(conversation.items))
         elif head.reference:
-            conversation.missing_items.append(head.reference)
+            conversation.missing.append(head.reference)
             conversation.holders |= {head.reference: stored} if stored else {}
         conversation.items.append(stored if isinstance(stored, bytes) else item)
     if conversation.restored and sum(map(len, conversation.items)) > max_bytes:

@@ -1,7 +1,4 @@
-"""Finds how much of a continuation only repeats the text before it.
-
-Edits a further attempt's reply, so that it follows on exactly from what the client has.
-"""
+"""Edits a further attempt's reply so that it follows on exactly from what the client has, without its echo."""
 
 from itertools import takewhile
 

@@ -1,8 +1,6 @@
-"""What models have refused lately. Each worker learns for itself, which costs it one further call.
+"""Hints are the parts of a request without which the answer is still the one that was asked for.
 
-The hints: parts of a request without which the answer is still the one that was asked for.
-
-Reads from a provider's refusal which settings it is about, and what would do in their place.
+This module names them, reads from a refusal which one it is about, and remembers that for each model.
 """
 
 import re

@@ -1,37 +1,40 @@
-"""A stage that answers coding agents' warm-up and title requests without a provider.
+"""The step that answers coding agents' warm-up and title requests without a provider.
 
 Each is recognised by its shape together with something that only the agent writes, never by the user's words alone.
 """
 
 from textwrap import shorten
 
+from sseproxy.core import events
 from sseproxy.core.errors import ApiError
-from sseproxy.core.events import Finish, Reply, Start
 from sseproxy.core.jsontext import as_object, as_text, dumps
 from sseproxy.core.model import Instruction, Request, Text
-from sseproxy.engine.attempts import from_reply
-from sseproxy.engine.exchange import Answer, Exchange
+from sseproxy.engine.answer import from_reader
+from sseproxy.engine.call import Call
+from sseproxy.engine.engine import Next
 from sseproxy.engine.outbound import reply_plan
+from sseproxy.engine.reply import Reply
 from sseproxy.formats.interfaces import ClientRequest, Format, plain
+from sseproxy.operations.conversations import GENERATE
 from sseproxy.translate.bodies import neutral
 from sseproxy.upstream.reader import reader_holding
 
 MAX_TITLE = 36  # characters; Codex allows no more
 
 
-def local_reply(exchange: Exchange) -> Answer | None:
-    asked, client = exchange.asked, exchange.client
-    if not (body := _body(asked, client)):
-        return None
-    exchange.local = True
-    plan = reply_plan(asked, client, client, exchange.server, asked_stream=False)
-    return from_reply(exchange, reader_holding(body), plan)
+def reply_locally(call: Call, next: Next) -> Reply:
+    asked, client = call.asked, call.client
+    if not (call.operation is GENERATE and (body := _body(asked, client))):
+        return next(call)
+    reply = from_reader(reader_holding(body), reply_plan(asked, client, client, call.server, asked_stream=False), call)
+    reply.is_local = True
+    return reply
 
 
 def _body(asked: ClientRequest, client: Format) -> bytes | None:
     """A whole body in the client's format, if the request is one of the known ones."""
     try:
-        if asked.operation != "generate" or plain(asked.fields.get("tools")):  # spares parsing an agent's history
+        if plain(asked.fields.get("tools")):  # spares parsing an agent's history
             return None
         request = neutral(asked, client)
         text = _answer(asked, request) if _only_user_text(request) else None
@@ -39,7 +42,9 @@ def _body(asked: ClientRequest, client: Format) -> bytes | None:
         return None
     if not text:
         return None
-    return dumps(client.writer(client.wire, asked).body(Reply(Start(), [Text(text=text)], Finish())))
+    return dumps(
+        client.writer(client.wire, asked).body(events.Reply(events.Start(), [Text(text=text)], events.Finish()))
+    )
 
 
 def _only_user_text(request: Request) -> bool:

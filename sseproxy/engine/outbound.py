@@ -1,26 +1,29 @@
 """The call that one target gets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sseproxy.config import Config
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import bad_request
 from sseproxy.core.events import Editor
 from sseproxy.core.jsontext import Json
 from sseproxy.engine import headers
-from sseproxy.engine.backends import Backends
+from sseproxy.engine.call import Call
+from sseproxy.engine.hints import Lessons
 from sseproxy.engine.negotiation import Hints
 from sseproxy.formats.interfaces import ClientRequest, Destination, Format
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.operations.operation import Batches
 from sseproxy.operations.registry import OPERATIONS
-from sseproxy.providers.credentials import Credentials
+from sseproxy.providers.credentials import Credentials, Keyring
 from sseproxy.providers.profiles import profile_for
-from sseproxy.routing.router import Target
+from sseproxy.routing.cooldowns import Cooldowns
+from sseproxy.routing.router import Route, Router, Target
 from sseproxy.translate.editors import ThinkTags
 from sseproxy.upstream.bodies import FormBody, gathered
 from sseproxy.upstream.client import HttpClient
@@ -28,12 +31,34 @@ from sseproxy.upstream.connections import Lease
 from sseproxy.upstream.reader import Response
 
 
-class Variation(Struct, frozen=True, kw_only=True):
+class Backends:
+    """The providers' side of one configuration, which all requests share."""
+
+    def __init__(self, config: Config, cooldowns: Cooldowns) -> None:
+        server = config.server
+        self.config, self.cooldowns = config, cooldowns
+        self.router = Router(config, cooldowns)
+        self.lessons = Lessons()
+        self.keyring = Keyring(config)
+        self.http = HttpClient(
+            [provider.base_url for provider in config.providers.values()],
+            connect_timeout=server.connect_timeout,
+            size=server.max_streams,
+            ca_file=config.folder / server.ca_file if server.ca_file else None,
+        )
+
+    def route_for(self, call: Call) -> Route:
+        history = call.asked.fields.get(call.client.wire.history_field)
+        return self.router.route(call.asked.model, history, call.asked.operation, call.operation.may_replace)
+
+
+class Variation(Struct, frozen=True):
     """What one attempt asks, which after a cut is not what the client asked."""
 
     asked: ClientRequest
     amend: Callable[[Json], Json] | None = None  # edits the body, in the provider's format
     editor: Callable[[], Editor] | None = None  # with one, the reply is rebuilt as if it were translated
+    repair: str | None = None  # after a cut: what the record calls this attempt's taking over
 
 
 class Outbound(Struct, frozen=True, kw_only=True):
@@ -44,6 +69,7 @@ class Outbound(Struct, frozen=True, kw_only=True):
     credentials: Credentials
     plan: ReplyPlan
     dropped: list[str]
+    method: str = "POST"
     form: FormBody | None = None  # what is sent in place of `body`, which then shows its text fields
     batches: Batches | None = None  # several calls in place of one; `body` then shows them, one a line
 
@@ -58,30 +84,23 @@ class Outbound(Struct, frozen=True, kw_only=True):
             self.url,
             body=self.form or body,
             lease=lease,
+            method=self.method,
             connect_timeout=self.target.provider.connect_timeout,
         )
-        response = post(signed := self.credentials.sign(self.url, self.headers, self.form or body))
+        response = post(signed := self.credentials.sign(self.url, self.headers, self.form or body, self.method))
         if response.status_code == 401 and self.credentials.refused(signed):
             response.close()
-            response = post(self.credentials.sign(self.url, self.headers, self.form or body))
+            response = post(self.credentials.sign(self.url, self.headers, self.form or body, self.method))
         return response
 
 
-def prepare(
-    variation: Variation,
-    client: Format,
-    target: Target,
-    backends: Backends,
-    client_header: Callable[[str], str | None],
-    editors: Sequence[Callable[[], Editor]],
-    hints: Hints,
-) -> Outbound:
+def prepare(call: Call, variation: Variation, target: Target, backends: Backends, hints: Hints) -> Outbound:
     """Raises a `CallerError` if this target cannot take the request."""
-    asked = variation.asked
+    asked, client, editors = variation.asked, call.client, call.editors
     operation, provider, config = OPERATIONS[asked.operation], target.provider, backends.config
     endpoint = operation.endpoint(asked, client, provider, target.model)
     upstream, stream = endpoint.format, operation.streams(asked, provider)
-    sent = headers.to_provider(endpoint, config.secrets, client_header, client.wire.family == upstream.wire.family)
+    sent = headers.to_provider(endpoint, config.secrets, call.caller.header, client.wire.family == upstream.wire.family)
     credentials = backends.keyring.credentials(target.name, target.key_name, endpoint)
     outbound = partial(Outbound, target=target, credentials=credentials)
     if batches := operation.batches(asked, client, endpoint):
@@ -91,6 +110,9 @@ def prepare(
         return outbound(url=batches.url, headers=sent, body=body, plan=plan, dropped=batches.dropped, batches=batches)
     if (url := endpoint.url(asked, stream)) is None:
         raise operation.unsupported(upstream)
+    if operation.method != "POST":
+        plan = reply_plan(asked, client, upstream, config.server, asked_stream=False, issuer=target.name)
+        return outbound(url=url, headers=sent, body=b"", plan=plan, dropped=[], method=operation.method)
     issuer = f"{target.name}#{target.key_name}" if upstream.wire.signs_per_key and target.key_name else target.name
     to = Destination(
         model=target.model,
@@ -106,14 +128,13 @@ def prepare(
         plan = reply_plan(asked, client, upstream, config.server, asked_stream=stream, **details)
         sent, fields = endpoint.arrange(sent, translation.body)
         fields = endpoint.body(variation.amend(fields) if variation.amend else fields, asked, stream)
-        fields = hints.applied(fields, sent, plan, client_header("anthropic-beta"))
+        fields = hints.applied(fields, sent, plan, call.caller.header("anthropic-beta"))
         body = endpoint.encode(fields, asked)
     except RecursionError:
         raise bad_request("body", "is nested too deeply.") from None
     if variation.editor:
-        untag = (
-            (partial(ThinkTags, issuer),) if plan.same_family and provider.think_tags else ()
-        )  # a translation has its own
+        needs_untagging = plan.same_family and provider.think_tags  # a translation has that editor already
+        untag = (partial(ThinkTags, issuer),) if needs_untagging else ()
         plan = replace(plan, same_family=False, editors=(*untag, *translation.editors, variation.editor, *editors))
     form = asked.upload.form(fields) if asked.upload else None
     if form:

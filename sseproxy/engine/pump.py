@@ -9,10 +9,9 @@ from msgspec import Struct
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderError, bad_answer
 from sseproxy.core.record import Tokens
-from sseproxy.engine.caller import Caller, ClientLeft
+from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.headers import request_id, retry_after
-from sseproxy.engine.observer import Observer, taps_among
-from sseproxy.engine.outcome import Outcome
+from sseproxy.engine.recording import Outcome
 from sseproxy.formats.failures import read_failure
 from sseproxy.framing.frame import Piece, joined
 from sseproxy.gate.gate import Gate
@@ -27,7 +26,7 @@ TICK = 0.25  # how soon a client that left, or a shutdown, is noticed
 MAX_ERROR_BYTES = 1 << 20
 
 
-class Source(Struct, frozen=True):
+class ProviderReply(Struct, frozen=True):
     """Where one attempt's reply comes from."""
 
     reader: ResponseReader
@@ -37,17 +36,17 @@ class Source(Struct, frozen=True):
 
 
 class Pump:
-    def __init__(self, source: Source, gate: Gate, caller: Caller, observers: Sequence[Observer]) -> None:
+    def __init__(self, source: ProviderReply, gate: Gate, call: Call) -> None:
         self.source, self.reader, self.gate = source, source.reader, gate
-        self._caller, self._observers = caller, observers
-        self._taps = taps_among(observers)
+        self._server, self._caller, self._capture = call.server, call.caller, call.capture
         self.heard_by_client_at = self._began = monotonic()
         self._first_output_at: float | None = None
         self._ended_at: float | None = None
         self.resumed_by: str | None = None
 
-    def run(self, server: Server, silent_since: float, final: bool) -> Iterator[bytes]:
-        """The client's writes, until the gate has its verdict. `final` says that no other target could take over."""
+    def run(self, silent_since: float, final: bool) -> Iterator[bytes]:
+        """The client's writes, up to but not with a success ending. `final` says that no target could take over."""
+        server = self._server
         reader, gate, stream, note_reads = self.reader, self.gate, self.gate.stream, self._caller.note_reads
         reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None)
         first_output, idle = _timeouts(server, self.source.target)
@@ -74,6 +73,8 @@ class Pump:
                 deadline = now + idle if pieces else max(deadline, reader.heard_at + idle)
             if reader.ended or now >= deadline or gate.state is DONE:
                 self._conclude()
+                if gate.state is DONE:
+                    return
             written = stream.take()
             # The provider's comments do not count, since Codex's idle timer ignores them.
             is_heard = said_something and bool(written)
@@ -130,9 +131,6 @@ class Pump:
             gate.close(self._failure())
         elif gate.running:
             self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
-        if gate.stream.ending is not None:
-            for observer in self._observers:
-                observer.answered(gate.stream.ending, self.source.target)
 
     def _estimate(self) -> Tokens | None:
         """For a call whose report is missing, or may be short."""
@@ -156,8 +154,8 @@ class Pump:
 
     def _feed(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            for tap in self._taps:
-                tap.provider_said(piece)
+            if self._capture:
+                self._capture.provider_said(piece)
             self.gate.feed(piece)
 
     def _look_around(self, now: float) -> float:
@@ -184,8 +182,8 @@ class Pump:
 
     def _http_error(self, status: int, first: list[Piece]) -> ApiError:
         body = b"".join(map(joined, [*first, *self._rest(GRACE)]))
-        for tap in self._taps:
-            tap.provider_said(body)
+        if self._capture:
+            self._capture.provider_said(body)
         if status < 400:
             return bad_answer(f"answered with a redirect ({status}), which is never followed")
         error = read_failure(self.gate.plan.upstream.wire, body, status)

@@ -1,26 +1,55 @@
-"""What a request's attempts add to its record."""
+"""How each attempt went, and what the attempts add to the request's record."""
 
-from collections.abc import Callable
-
+from msgspec import Struct
 from msgspec.structs import replace
 
-from sseproxy.core.record import Attempt, Record, Tokens
-from sseproxy.engine.outcome import Outcome
+from sseproxy.core.errors import ApiError, GatewayError
+from sseproxy.core.record import Attempt, Billing, Ending, Record, Tokens
+from sseproxy.engine.call import Call
 from sseproxy.routing.router import Target
 
 MAX_RECORDED_TEXT = 500
 MAX_DROPPED = 100
 _CALLERS_WORDS = ("model", "target", "error", "user", "caller_request_id")
 
-Secrets = Callable[[], tuple[str, ...]]
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    target: Target | None  # None for a reply that the gateway did not ask for
+    upstream_format: str
+    status: int | None  # the provider's
+    whole: bool
+    error: ApiError | None
+    repairs: list[str]
+    dropped: list[str]
+    breakdown: str | None  # the reply passed through as complete, but its own stop reason says that it failed
+    request_id: str | None
+    tokens: Tokens | None
+    estimate: Tokens | None
+    billing: Billing | None
+    began: float  # on the monotonic clock
+    first_output_seconds: float | None
+    seconds: float
+    resumed_by: str | None  # the repair, if a further attempt followed
+
+    @property
+    def ending(self) -> Ending:
+        if self.breakdown and self.whole:
+            return "failed"
+        if self.whole:
+            return "repaired" if self.repairs else "clean"
+        return "failed" if self.error and not isinstance(self.error, GatewayError) else "abandoned"
+
+    @property
+    def tokens_partial(self) -> bool:
+        return not self.whole and bool(self.first_output_seconds or self.tokens)
 
 
-def with_outcomes(record: Record, outcomes: list[Outcome], began: float, secrets_now: Secrets) -> Record:
-    """`record` has what is known of the request itself, and `began` is its start on the monotonic clock."""
+def with_outcomes(record: Record, outcomes: list[Outcome], call: Call) -> Record:
+    """`record` has what is known of the request itself."""
     if not outcomes:
         return record
     last = outcomes[-1]
-    attempts = [_attempt(each, each.target, began, secrets_now) for each in outcomes if each.target]
+    attempts = [_attempt(each, each.target, call) for each in outcomes if each.target]
     repairs = [] if record.local and not last.whole else last.repairs
     ending, error = record.ending, record.error
     if last.whole:
@@ -54,9 +83,10 @@ def without_key(record: Record, key: str) -> Record:
     return replace(record, **texts, attempts=attempts, tags={name: cleaned(text) for name, text in record.tags.items()})
 
 
-def _attempt(outcome: Outcome, target: Target, request_began: float, secrets_now: Secrets) -> Attempt:
-    error, request_id = outcome.error if outcome.ending == "failed" else None, outcome.request_id
-    if request_id and any(secret in request_id for secret in secrets_now()):
+def _attempt(outcome: Outcome, target: Target, call: Call) -> Attempt:
+    error = outcome.error if outcome.ending == "failed" else None
+    request_id = outcome.request_id
+    if request_id and any(secret in request_id for secret in call.secrets()):
         request_id = None
     return Attempt(
         provider=target.name,
@@ -66,13 +96,13 @@ def _attempt(outcome: Outcome, target: Target, request_began: float, secrets_now
         ending=outcome.ending,
         error=error.message[:MAX_RECORDED_TEXT] if error else outcome.breakdown,
         seconds=outcome.seconds,
-        after_seconds=outcome.began - request_began,
+        after_seconds=outcome.began - call.began,
         first_output_seconds=outcome.first_output_seconds,
         request_id=request_id,
         resumed=bool(outcome.resumed_by) and outcome.first_output_seconds is not None,
         tokens=outcome.tokens,
         estimate=outcome.estimate,
-        billing=outcome.billing,
+        billing=outcome.billing if call.operation.is_billed else Billing(usd=0.0),
     )
 
 

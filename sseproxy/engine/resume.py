@@ -1,17 +1,25 @@
-"""The request that asks a target for the rest of an answer."""
+"""`on_cut`: whether an answer that broke off can go on, and the request that asks a target for the rest."""
 
 import re
+from contextlib import suppress
 from functools import partial
+from math import ceil
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from sseproxy.core.jsontext import Json, dumps
 from sseproxy.core.record import Tokens
+from sseproxy.engine.call import Call
 from sseproxy.engine.echo import CLOSING_TAG, MIN_ECHO, OPENING_TAG, Before, Seam, whole_characters
 from sseproxy.engine.outbound import Variation
+from sseproxy.engine.recording import Outcome
 from sseproxy.formats.interfaces import ClientRequest, plain
+from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.formats.splicing import Splicer
+from sseproxy.gate.stream import ClientStream, HeldStream, LiveStream
+from sseproxy.providers.profiles import profile_for
+from sseproxy.routing.router import Route, Target
 from sseproxy.translate.estimate import BYTES_PER_TOKEN
 
 # Repeating a few words carries the model over the seam, even inside a word. The repeat is then trimmed.
@@ -21,6 +29,41 @@ INSTRUCTION = (
     "and carry straight on.\n"
 )
 _MAX_LAST_WORDS = 200
+
+
+def stream_for(call: Call, route: Route) -> ClientStream:
+    client, asked, limit = call.client, call.asked, call.server.max_folded_bytes
+    if route.on_cut == "error" or not (route.max_resumes and asked.stream and call.operation.can_resume):
+        return ClientStream(client, asked)
+    if route.on_cut == "continue" and asked.choices == 1 and not _is_constrained(call):
+        return LiveStream(client, asked, limit)
+    return HeldStream(client, asked, limit)
+
+
+def after_cut(call: Call, stream: ClientStream, cut: Outcome, target: Target, may_prefill: bool) -> Variation:
+    """What a further attempt asks. Raises the cut's own error if what the client has cannot be continued."""
+    if not (isinstance(stream, LiveStream) and stream.begun):
+        return Variation(call.asked, repair="restarted")
+    prefill = profile_for(target.provider, target.model).prefill if may_prefill else "no"
+    if said := said_so_far(stream):
+        with suppress(*MISSHAPEN):  # in passthrough, nothing has checked the request
+            variation = further_request(call.asked, said, prefill, cut.tokens)
+            return replace(variation, repair="continued" if any(said.texts) else "restarted")
+    assert cut.error
+    raise cut.error
+
+
+def said_so_far(stream: LiveStream) -> Splicer | None:
+    """None if the client has anything that cannot be continued safely, such as events in an odd shape."""
+    try:
+        said = stream.said()
+    except MISSHAPEN:
+        return None
+    is_text = all(isinstance(each, str) for each in said.texts + said.thoughts)
+    if not (said.can_go_on and is_text):
+        return None
+    ends_in_half_a_character = "\ud800" <= "".join(said.texts)[-1:] <= "\udbff"
+    return None if ends_in_half_a_character else said
 
 
 def further_request(asked: ClientRequest, said: Splicer, prefill: str, first_tokens: Tokens | None) -> Variation:
@@ -52,6 +95,13 @@ def further_request(asked: ClientRequest, said: Splicer, prefill: str, first_tok
     )
 
 
+def _is_constrained(call: Call) -> bool:
+    try:
+        return not call.client.splicer or call.client.splicer.is_constrained(call.asked.fields)
+    except MISSHAPEN:  # the provider will say what is wrong with it
+        return True
+
+
 def _last_words(text: str) -> str:
     """Long enough to be told from new text, and from a word's start if there is one near."""
     end = text[-_MAX_LAST_WORDS:]
@@ -75,4 +125,4 @@ def _flagged(prefill: str, body: Json) -> Json:
 
 def _tokens_in(text: str) -> int:
     """A provider that was cut off has reported none."""
-    return -(-len(text.encode(errors="surrogatepass")) // BYTES_PER_TOKEN)
+    return ceil(len(text.encode(errors="surrogatepass")) / BYTES_PER_TOKEN)

@@ -1,13 +1,10 @@
-"""What every format provides. `Wire`, `Classifier` and `Writer` are all that passthrough needs.
-
-Stand-ins for names and ids that a provider would refuse.
-"""
+"""What every format provides. `Wire`, `Classifier` and `Writer` are all that passthrough needs."""
 
 from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from hashlib import sha256
@@ -25,8 +22,6 @@ from sseproxy.core.record import Billing, Tokens
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.splicing import Splicer
 from sseproxy.framing.frame import Frame
-
-VERSION = r"(?:/(?P<version>v1(?:alpha|beta1?)?)){0,2}"  # base URLs often lack it, or have it as well
 
 
 class Files(Protocol):
@@ -52,7 +47,8 @@ class ClientRequest(Struct, kw_only=True, frozen=True):
     raw: bool = False  # the answer is audio or plain text, in the provider's content type
     upload: Files | None = None
     route: dict[str, str] = {}  # the parts of the path that a provider of the same family needs
-    echoed: Json = {}  # fields that a stage took out or overrules, and that the reply repeats
+    query: tuple[tuple[str, str], ...] = ()  # of a request that has no body
+    echoed: Json = {}  # fields that a step took out or overrules, and that the reply repeats
     envelope: Fields | None = None  # what was around `fields`
 
 
@@ -153,8 +149,8 @@ class Wire(ABC):
 
     name: ClassVar[str]
     family: ClassVar[str]  # formats of one family pass through to each other
-    route: ClassVar[re.Pattern[str]]
-    operations: ClassVar[Mapping[str, str]]  # by the `path` of a route
+    paths: ClassVar[Collection[str]]  # its routes, after the version and as Werkzeug spells them
+    operations: ClassVar[Mapping[str, str]]  # by path
     client_mark: ClassVar[str | None] = None  # a header that only this format's clients send
     own_paths: ClassVar[re.Pattern[str] | None] = None  # the same for paths that are no route
     passed_headers: ClassVar[tuple[str, ...]] = ()
@@ -165,14 +161,19 @@ class Wire(ABC):
     count_field: ClassVar[str] = "input_tokens"
     tool_name: ClassVar[re.Pattern[str]] = re.compile(r"[\w-]{1,64}", re.ASCII)
     call_id: ClassVar[re.Pattern[str]]
+    keeps_state: ClassVar[bool] = False  # a request may name earlier responses and their items
     takes_forms: ClassVar[bool] = False  # a request may be multipart
     streams_arrays: ClassVar[bool] = False  # a stream may be a JSON array, not events
     unique_call_ids: ClassVar[bool] = True  # in the whole history, not only in one turn
     object_arguments: ClassVar[bool] = False  # a call's arguments must be a JSON object
     signs_per_key: ClassVar[bool] = False  # signed reasoning is valid for one account only
 
-    def read(self, route: re.Match[str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
-        operation = self.operations[route["path"]]
+    def operation(self, route: Mapping[str, str]) -> str:
+        """`route` has the `path` that matched, its variable parts, and the `version` if one was given."""
+        return self.operations[route["path"]]
+
+    def read(self, route: Mapping[str, str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
+        operation = self.operation(route)
         stream = value_of(fields, "stream", bool, "true or false") or False
         model = value_of(fields, "model", str, "a string")
         if not model:

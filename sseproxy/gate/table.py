@@ -1,11 +1,7 @@
-"""Every way in which an answer can go on or end: one table for an attempt, and one for what follows its failure.
+"""Every way in which an attempt can go on or end, and the repairs that its record can name."""
 
-The repairs that a `Record` can name, and the reason for each.
-"""
+from enum import IntEnum, auto
 
-from enum import Enum, IntEnum, auto
-
-from sseproxy.core.errors import ApiError, CallerError, GatewayError, Overflow, ProviderError
 from sseproxy.formats.interfaces import Signal
 
 
@@ -23,7 +19,7 @@ class Action(IntEnum):
     OUTPUT = auto()  # give it as output
     DROP = auto()
     END = auto()  # give the success ending
-    FAIL = auto()  # note the error; `sequel` says what follows
+    FAIL = auto()  # note the error; the attempt loop says what follows
 
 
 WAITING, OPEN, FINISHING, REOPENED, DONE, FAILED = State
@@ -80,27 +76,6 @@ TABLE: dict[State, dict[Signal, tuple[Action, State]]] = {
         Signal.BREAK: (FAIL, FAILED),
     },
 }
-
-
-class Sequel(Enum):
-    NEXT_TARGET = auto()
-    OVERFLOW_TARGETS = auto()
-    ON_CUT = auto()  # what the setting of that name says
-    TELL_CLIENT = auto()  # with an HTTP error, or with an error ending once it has a 200
-
-
-# By whose fault it was: what follows before the client has output, and after.
-SEQUELS: dict[type[ApiError], tuple[Sequel, Sequel]] = {
-    ProviderError: (Sequel.NEXT_TARGET, Sequel.ON_CUT),
-    Overflow: (Sequel.OVERFLOW_TARGETS, Sequel.TELL_CLIENT),
-    CallerError: (Sequel.TELL_CLIENT, Sequel.TELL_CLIENT),
-    GatewayError: (Sequel.TELL_CLIENT, Sequel.TELL_CLIENT),
-}
-
-
-def sequel(error: ApiError, client_has_output: bool) -> Sequel:
-    before, after = next(row for kind, row in SEQUELS.items() if isinstance(error, kind))
-    return after if client_has_output else before
 
 
 REPAIRS = {

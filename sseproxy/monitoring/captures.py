@@ -11,9 +11,7 @@ from msgspec import Struct
 
 from sseproxy.core.jsontext import Json
 from sseproxy.core.record import Record
-from sseproxy.engine.exchange import Exchange
-from sseproxy.engine.observer import Tap
-from sseproxy.engine.outbound import Outbound
+from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.framing.frame import Piece, joined
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.monitoring.log import logger
@@ -57,18 +55,19 @@ class CaptureFile(Struct, kw_only=True):
     echoed: Json = {}
 
 
-class Capture(Tap):
-    def __init__(self, exchange: Exchange, folder: Path, secrets_now: Callable[[], tuple[str, ...]]) -> None:
-        self._exchange, self._folder, self._secrets_now = exchange, folder, secrets_now
-        self._limit = exchange.server.max_capture_bytes
+class Capture:
+    """Follows one request's bytes. `secrets_now` gives what must be masked."""
+
+    def __init__(self, folder: Path, limit: int, secrets_now: Callable[[], tuple[str, ...]]) -> None:
+        self._folder, self._limit, self._secrets_now = folder, limit, secrets_now
         self._client_in, self._client_out = bytearray(), bytearray()
         self._calls: list[tuple[ReplyPlan, ResponseReader, bytearray, bytearray]] = []
 
     def client_asked(self, body: bytes) -> None:
         self._add(self._client_in, body)
 
-    def provider_asked(self, call: Outbound, reader: ResponseReader) -> None:
-        self._calls.append((call.plan, reader, self._add(bytearray(), call.body), bytearray()))
+    def provider_asked(self, plan: ReplyPlan, body: bytes, reader: ResponseReader) -> None:
+        self._calls.append((plan, reader, self._add(bytearray(), body), bytearray()))
 
     def provider_said(self, piece: Piece) -> None:
         if self._calls:
@@ -77,8 +76,7 @@ class Capture(Tap):
     def client_told(self, data: bytes) -> None:
         self._add(self._client_out, data)
 
-    def finished(self, record: Record) -> None:
-        asked = self._exchange.asked
+    def save(self, asked: ClientRequest, record: Record) -> None:
         if not self._client_in:  # refused unread, as a stranger's request is, which must not fill the disk
             return
         calls = [
@@ -123,7 +121,7 @@ class Capture(Tap):
         return Body(data[: self._limit].decode(errors="surrogateescape"), len(data) > self._limit)
 
     def _masked(self, data: bytes) -> bytes:
-        for secret in (*self._secrets_now(), *self._exchange.caller.keys):
+        for secret in self._secrets_now():
             in_json = json.dumps(secret)[1:-1]
             for spelled in in_json.replace("/", "\\/"), in_json, secret:
                 data = data.replace(spelled.encode(), b"*" * len(spelled))

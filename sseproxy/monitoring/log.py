@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -25,24 +24,18 @@ def take_over(log_format: str) -> None:
     logging.lastResort = _TO_STDERR
 
 
-def report(
-    record: Record,
-    on_complete: Callable[[Record], object] | None,
-    *,
-    to_stderr: bool = False,
-    log_format: str = "text",
-) -> None:
-    """`to_stderr` is for a gateway that is the whole program, where nobody else sets up logging."""
-    as_json = log_format == "json"
-    if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
-        logger.info("%s", _json(record) if as_json else line(record))
-    elif to_stderr:
+def to_logger(log_format: str, record: Record) -> bool:
+    """Says whether the program has set up logging, so that the line went somewhere."""
+    if is_wanted := logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
+        logger.info("%s", _json(record) if log_format == "json" else line(record))
+    return is_wanted
+
+
+def to_stderr(log_format: str, record: Record) -> None:
+    """For a gateway that is the whole program, where nobody else may have set up logging."""
+    if not to_logger(log_format, record):
+        as_json = log_format == "json"
         _write(_json(record) if as_json else f"{timestamp()} {line(record)}", as_json)
-    if on_complete:
-        try:
-            on_complete(record)
-        except Exception:
-            logger.exception("on_complete failed for request %s", record.id)
 
 
 def line(record: Record) -> str:

@@ -1,9 +1,4 @@
-"""Generation: a model's answer to a conversation.
-
-Counting a prompt's tokens: by the provider if it can, and otherwise by an estimate.
-
-A provider's own compaction of a conversation.
-"""
+"""The operations on a conversation: answer it, count its tokens, compact it, and look up a stored response."""
 
 import re
 
@@ -19,17 +14,22 @@ from sseproxy.providers.profiles import profile_for
 from sseproxy.translate.bodies import Translation, for_provider, merged, neutral
 from sseproxy.translate.estimate import estimate
 
+_NO_COUNTER = (404, 405, 501)
+_NO_COUNTER_FOR_MODEL = re.compile(r"support.{0,40}counting tokens")  # Bedrock's 400
+_COUNT_FIELDS = ("input_tokens", "totalTokens", "inputTokens")  # Bedrock has the last in Anthropic's format too
+
 
 class Generate(Operation):
     name = "generate"
+    has_conversation = can_resume = True
     writes_text = True
 
     def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
         """A request that has to be translated anyway goes in the format that suits the model best."""
-        usual = endpoint_for(provider, model)
-        if client.wire.family == usual.format.wire.family and not client.wire.spelled_in(asked.fields):
-            return usual
-        return endpoint_for(provider, model, "responses") if profile_for(provider, model).prefers_responses else usual
+        default = endpoint_for(provider, model)
+        if client.wire.family == default.format.wire.family and not client.wire.spelled_in(asked.fields):
+            return default
+        return endpoint_for(provider, model, "responses") if profile_for(provider, model).prefers_responses else default
 
     def streams(self, asked: ClientRequest, provider: Provider) -> bool:
         if provider.force_stream and not asked.stream and asked.choices > 1:
@@ -57,13 +57,9 @@ class Generate(Operation):
         return Rebuilder
 
 
-_NO_COUNTER = (404, 405, 501)
-_NO_COUNTER_FOR_MODEL = re.compile(r"support.{0,40}counting tokens")  # Bedrock's 400
-_COUNT_FIELDS = ("input_tokens", "totalTokens", "inputTokens")  # Bedrock has the last in Anthropic's format too
-
-
 class Count(Operation):
     name = "count"
+    has_conversation = True
     is_billed = False
 
     def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
@@ -78,9 +74,10 @@ class Count(Operation):
     def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
         return _Recounter
 
-    def stand_in(self, asked: ClientRequest, client: Format, failure: ApiError, status: int | None) -> Json | None:
-        if failure.status not in _NO_COUNTER and status != 200 and not _NO_COUNTER_FOR_MODEL.search(failure.message):
-            return None
+    def is_lacking(self, failure: ApiError, status: int | None) -> bool:
+        return failure.status in _NO_COUNTER or status == 200 or bool(_NO_COUNTER_FOR_MODEL.search(failure.message))
+
+    def stand_in(self, asked: ClientRequest, client: Format) -> Json:
         try:
             return {client.wire.count_field: estimate(neutral(asked, client))}
         except RecursionError:
@@ -107,7 +104,40 @@ class _Recounter(BodyForwarder):
 
 class Compact(Operation):
     name = "compact"
+    has_conversation = summarizes = True
     writes_text = True
 
     def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
         return for_provider(asked, client, upstream, to)
+
+
+class StoredResponse(Operation):
+    """A request about a response that the gateway has stored, or that a provider holds."""
+
+    names_model = needs_budget = is_billed = False
+
+    def __init__(self, name: str, method: str, path: str) -> None:
+        self.name, self.method, self.path = name, method, path
+
+    def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
+        return endpoint_for(provider, model, client.wire.name)
+
+    def classifier(self, plan: ReplyPlan) -> Classifier:
+        return _AnyObject(1)
+
+
+class _AnyObject(Classifier):
+    """A stored response may be one that failed, and its usage was counted when it was made."""
+
+    def frame(self, data: Json) -> Signal:
+        return Signal.ERROR
+
+    def body(self, data: Json) -> Signal:
+        return Signal.LAST
+
+
+GENERATE = Generate()
+GET_RESPONSE = StoredResponse("get_response", "GET", "/responses/<id:id>")
+DELETE_RESPONSE = StoredResponse("delete_response", "DELETE", "/responses/<id:id>")
+LIST_INPUT = StoredResponse("list_input", "GET", "/responses/<id:id>/input_items")
+STORED_OPERATIONS = (GET_RESPONSE, DELETE_RESPONSE, LIST_INPUT)

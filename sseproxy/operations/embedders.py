@@ -1,7 +1,4 @@
-"""A client's side of translated embeddings: its request read, and its answer written.
-
-A provider's side of translated embeddings: the body of one batch, and the vectors in its reply.
-"""
+"""How clients ask for embeddings, and how each provider's batches and vectors are spelled."""
 
 import base64
 import struct

@@ -1,7 +1,4 @@
-"""One client's texts in the batches that a provider allows, and the checked vectors as one answer.
-
-Embeddings: passed through between a client and a provider that spell them alike, and otherwise translated.
-"""
+"""Embeddings. They pass through between formats that spell them alike, and are otherwise translated in batches."""
 
 from collections.abc import Iterator, Mapping
 from math import isfinite

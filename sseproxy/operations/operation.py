@@ -1,7 +1,4 @@
-"""What every operation provides. As it stands, it passes a JSON body through in both directions.
-
-Several calls to one target that make one answer.
-"""
+"""What every operation provides. As it stands, an operation passes a JSON body through in both directions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -37,6 +34,12 @@ class Batches(ABC):
 
 class Operation:
     name: str
+    method: str = "POST"
+    names_model: ClassVar[bool] = True
+    has_conversation: ClassVar[bool] = False
+    summarizes: ClassVar[bool] = False  # its answer takes the conversation's place
+    can_resume: ClassVar[bool] = False  # a further attempt can take over after a cut
+    needs_budget: ClassVar[bool] = True  # an owner whose budget is spent is refused
     is_billed: ClassVar[bool] = True
     writes_text: ClassVar[bool] = False  # so the size of its output says how many tokens that had
 
@@ -77,17 +80,20 @@ class Operation:
         return Tokens(input=prompt, output=limit * max(asked.choices, 1))
 
     def estimate(self, prompt: int, reported: Tokens | None, events: int, size: int) -> Tokens | None:
-        """What a budget is charged for an attempt that was not fully reported. See `billable.estimated`."""
+        """What a budget is charged for an attempt that was not fully reported. See `estimated`."""
         if not self.is_billed:
             return None
         return estimated(reported, prompt, *((events, size) if self.writes_text else (0, 0)))
 
-    def stand_in(self, asked: ClientRequest, client: Format, failure: ApiError, status: int | None) -> Json | None:
-        """The gateway's own estimate, if the failure shows that the provider lacks the operation.
+    def is_lacking(self, failure: ApiError, status: int | None) -> bool:
+        """Whether the failure shows that the provider lacks the operation, and `stand_in` can answer in its place.
 
         `status` is the provider's, or None if it was not reached or has no such route.
         """
-        return None
+        return False
+
+    def stand_in(self, asked: ClientRequest, client: Format) -> Json:
+        raise NotImplementedError
 
 
 class _AnyBody(Classifier):

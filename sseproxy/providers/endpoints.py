@@ -1,13 +1,4 @@
-"""The usual endpoint: a fixed path for each operation, with the model and the stream decision in the body.
-
-The Gemini API, Vertex AI and Cloud Code. Their paths name the model and the operation.
-
-Claude on the clouds, which take Anthropic's body with small changes.
-
-Bedrock's runtime host: Converse, and Invoke with Anthropic's body. Their paths name the model.
-
-The endpoint for each `format` that a provider can have.
-"""
+"""Endpoints: the address and the envelope in which each provider takes a format."""
 
 import base64
 import re
@@ -83,7 +74,7 @@ class ResponsesEndpoint(Endpoint):
     }
 
     def path(self, asked: ClientRequest, stream: bool) -> str | None:
-        return asked.route["path"] if asked.operation == "stored" else super().path(asked, stream)
+        return asked.route.get("held") or super().path(asked, stream)
 
 
 class AnthropicEndpoint(Endpoint):

@@ -1,6 +1,7 @@
 """The gate alone, for a view that makes its own call."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 from werkzeug import Response
@@ -8,18 +9,19 @@ from werkzeug import Response
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import bad_request
 from sseproxy.core.record import Record
-from sseproxy.engine.attempts import from_reply
-from sseproxy.engine.caller import Caller
-from sseproxy.engine.exchange import Answer, Exchange
-from sseproxy.engine.observer import OnRecord
+from sseproxy.engine.admission import check_head
+from sseproxy.engine.answer import from_reader
+from sseproxy.engine.call import Call, Caller
+from sseproxy.engine.engine import Engine, Sink, report
 from sseproxy.engine.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.formats.registry import FORMATS
-from sseproxy.monitoring import log
+from sseproxy.monitoring.log import to_logger
 from sseproxy.server.host import Drain
 from sseproxy.upstream.reader import Response as Upstream
 from sseproxy.upstream.reader import keys_sent, read_timeout, reader_of
-from sseproxy.web.responding import respond
+from sseproxy.web.hooks import as_sink
+from sseproxy.web.responses import as_response
 
 _DEFAULTS = Server()
 
@@ -43,18 +45,20 @@ def relay(
             raise ValueError(f"{name!r} is not a format; use one of {', '.join(FORMATS)}")
     client, provider = FORMATS[to or format], FORMATS[format]
     server, keys = _DEFAULTS, keys_sent(upstream)
-    if timeout := read_timeout(upstream):  # the call's own ends a silence; opening frames are no silence to it
+    if timeout := read_timeout(upstream):
+        # That time-out starts again with each opening frame, so the wait for output may be longer.
         server = replace(server, idle_timeout=timeout, first_output_timeout=max(timeout, server.first_output_timeout))
     caller = Caller(stop_at=Drain(server.drain_timeout).stop_at)
-    exchange = Exchange(client, server, caller, [OnRecord(lambda done: log.report(done, on_complete))], lambda: keys)
+    call = Call(client=client, server=server, caller=caller, secrets=lambda: keys)
     # In passthrough a usage chunk is there because the view asked for it; in translation nobody did.
-    exchange.accept(ClientRequest(stream=stream is True, wants_usage=client is provider))
+    call = call.asking(ClientRequest(stream=stream is True, wants_usage=client is provider))
+    if stream is not None and not isinstance(stream, bool):
+        upstream.close()
+        call = replace(call, refusal=bad_request("stream", "must be true or false."))
 
-    def answer() -> Answer:
-        if stream is not None and not isinstance(stream, bool):
-            upstream.close()
-            raise bad_request("stream", "must be true or false.")
-        plan = reply_plan(exchange.asked, client, provider, server, asked_stream=stream is True, issuer=format)
-        yield from from_reply(exchange, reader_of(upstream), plan)
-
-    return respond(exchange, answer())
+    plan = reply_plan(call.asked, client, provider, server, asked_stream=stream is True, issuer=format)
+    sinks: list[Sink] = [partial(to_logger, server.log_format)]
+    if on_complete:
+        sinks.append(as_sink(on_complete))
+    engine = Engine([partial(report, sinks), check_head], partial(from_reader, reader_of(upstream), plan))
+    return as_response(engine.open(call))

@@ -10,8 +10,7 @@ from werkzeug import Request
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, CallerError
-from sseproxy.engine.policy import said_so_far
-from sseproxy.engine.resume import further_request
+from sseproxy.engine.resume import further_request, said_so_far
 from sseproxy.formats.interfaces import ClientRequest, fields_of
 from sseproxy.formats.registry import FORMATS
 from sseproxy.framing.bodies import AnyDeframer
@@ -21,7 +20,7 @@ from sseproxy.gate.stream import LiveStream
 from sseproxy.gate.table import State
 from sseproxy.upstream.bodies import Upload
 from sseproxy.upstream.lines import pieces
-from sseproxy.web.uploads import read_form
+from sseproxy.web.bodies import read_form
 from tests.fuzz import bedrock, serving
 from tests.fuzz.choices import Choices, provider_body
 from tests.gate.harness import new_gate, writes

@@ -31,7 +31,7 @@ def test_two_instances_on_redis_follow_a_key(serve, provider, redis_server):
 
 @pytest.mark.parametrize(("settings", "keyless"), [("", 401), ("server.no_auth = true", 200)])
 def test_only_no_auth_lets_a_reload_turn_keys_off(site, settings, keyless, monkeypatch):
-    monkeypatch.setattr("sseproxy.web.standalone.take_over", lambda log_format: None)
+    monkeypatch.setattr("sseproxy.web.program.take_over", lambda log_format: None)
     site.configure(KEYS)
     gateway = site.gateway()
     site.configure(settings)

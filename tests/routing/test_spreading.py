@@ -21,7 +21,10 @@ def config(model):
 
 def orders(router, *later_turns):
     histories = ([{"role": "user", "content": f"Topic {number}"}, *later_turns] for number in range(2000))
-    return [[each.model for each in router.route("m", Raw(answers.encode(history))).targets] for history in histories]
+    return [
+        [each.model for each in router.route("m", Raw(answers.encode(history)), "generate").targets]
+        for history in histories
+    ]
 
 
 def test_conversations_are_spread_by_weight_stay_put_and_move_only_when_their_target_cools():
@@ -38,7 +41,7 @@ def test_conversations_are_spread_by_weight_stay_put_and_move_only_when_their_ta
 
 def test_requests_that_are_no_conversation_are_spread_too():
     router = Router(config({"targets": ["ollama/a", "ollama/b"], "weights": [1, 1]}), Cooldowns())
-    assert {router.route("m", None).targets[0].model for _ in range(100)} == {"a", "b"}
+    assert {router.route("m", None, "generate").targets[0].model for _ in range(100)} == {"a", "b"}
 
 
 @pytest.mark.parametrize(

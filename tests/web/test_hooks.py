@@ -12,8 +12,8 @@ from werkzeug import Request
 from werkzeug.test import Client
 
 import sseproxy
+from sseproxy.web.bodies import as_own_request
 from sseproxy.web.threaded import serving
-from sseproxy.web.views import forwarded
 from tests.support import answers
 from tests.support.client import ask, send
 from tests.support.environment import wait_for
@@ -160,7 +160,7 @@ def test_a_form_that_was_parsed_is_whole_again():
     form = {"model": "é", "file": (io.BytesIO(b"\0\xffsound"), "a.wav", "audio/wav")}
     with Request.from_values("/app/llm/v1/é", method="POST", data=form) as request:
         request.files["file"].read()
-        with forwarded(request, "v1/é") as fresh:
+        with as_own_request(request, "v1/é") as fresh:
             file = fresh.files["file"]
             assert (fresh.root_path, fresh.path, fresh.form["model"]) == ("/app/llm", "/v1/é", "é")
             assert (file.filename, file.mimetype, file.read()) == ("a.wav", "audio/wav", b"\0\xffsound")

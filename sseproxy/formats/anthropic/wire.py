@@ -7,7 +7,7 @@ from typing import Any
 from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Json, without
 from sseproxy.core.profile import SAMPLING, Quirks
-from sseproxy.formats.interfaces import VERSION, Wire, count, plain, value_of
+from sseproxy.formats.interfaces import Wire, count, plain, value_of
 
 MIN_BUDGET = 1024
 _ERROR_TYPES = {
@@ -25,8 +25,8 @@ _ERROR_TYPES = {
 
 class AnthropicWire(Wire):
     name = family = "anthropic"
-    route = re.compile(VERSION + "(?P<path>/messages|/messages/count_tokens)")
     operations = {"/messages": "generate", "/messages/count_tokens": "count"}
+    paths = tuple(operations)
     client_mark = "anthropic-version"
     own_paths = re.compile("/messages")
     passed_headers = ("anthropic-version", "anthropic-beta")

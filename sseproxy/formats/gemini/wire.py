@@ -1,18 +1,15 @@
-"""Routes, errors and passthrough edits of the Gemini family.
-
-Google's spellings: fields in either case style, and its own schema language.
-"""
+"""Gemini's routes and errors, with those of Vertex and Cloud Code, and Google's spellings of fields and schemas."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from sseproxy.core.errors import ApiError, bad_request
 from sseproxy.core.jsontext import Fields, Json, present, without
 from sseproxy.core.profile import Quirks
-from sseproxy.formats.interfaces import VERSION, ClientRequest, Wire, count, fields_of, plain, value_of
+from sseproxy.formats.interfaces import ClientRequest, Wire, count, fields_of, plain, value_of
 
 UNSIGNED = "skip_thought_signature_validator"  # Google's stand-in for a call that Gemini did not make
 
@@ -24,7 +21,7 @@ _VERBS: dict[str, str] = {
     "batchEmbedContents": "embed",
 }
 _AMOUNTS = frozenset(("thinkingBudget", "thinkingLevel"))
-_VERB = f":(?P<verb>{'|'.join(_VERBS)})"
+_VERB = f":<any({','.join(_VERBS)}):verb>"
 _STATUS_NAMES = {
     401: "UNAUTHENTICATED",
     403: "PERMISSION_DENIED",
@@ -39,7 +36,7 @@ _STATUS_NAMES = {
 
 class GeminiWire(Wire):
     name = family = "gemini"
-    route = re.compile(f"{VERSION}/models/(?P<model>.+){_VERB}", re.DOTALL)
+    paths: ClassVar[Collection[str]] = (f"/models/<path:model>{_VERB}",)
     operations = _VERBS
     embeddings = "gemini"
     client_mark = "x-goog-api-key"
@@ -55,17 +52,19 @@ class GeminiWire(Wire):
     takes_call_ids = True
     enveloped = False
 
-    def read(self, route: re.Match[str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
-        parts = {name: value for name, value in route.groupdict().items() if value}
-        stream = parts["verb"] == "streamGenerateContent"
+    def operation(self, route: Mapping[str, str]) -> str:
+        return self.operations[route["verb"]]
+
+    def read(self, route: Mapping[str, str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
+        stream = route["verb"] == "streamGenerateContent"
         return ClientRequest(
-            operation=self.operations[parts["verb"]],
-            model=parts.get("model", ""),
+            operation=self.operation(route),
+            model=route.get("model", ""),
             stream=stream,
             fields=fields,
             choices=count(_generation_config(fields)[1], "candidateCount") or 1,
             array=stream and query.get("alt") != "sse",
-            route=parts,
+            route=dict(route),
         )
 
     def output_limit(self, fields: Fields) -> int:
@@ -123,19 +122,19 @@ class GeminiWire(Wire):
 
 class VertexWire(GeminiWire):
     name = "vertex"
-    route = re.compile(
-        f"{VERSION}(/projects/[^/]+/locations/[^/]+)?/(?P<vertex>publishers)/google/models/(?P<model>.+){_VERB}",
-        re.DOTALL,
+    paths = tuple(
+        f"{place}/publishers/<any(google):vertex>/models/<path:model>{_VERB}"
+        for place in ("", "/projects/<project>/locations/<location>")
     )
     takes_call_ids = False
 
 
 class CloudCodeWire(GeminiWire):
     name = "cloudcode"
-    route = re.compile(f"(/v1)?/v1internal{_VERB}")
+    paths = (f"/v1internal{_VERB}",)
     enveloped = True
 
-    def read(self, route: re.Match[str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
+    def read(self, route: Mapping[str, str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
         inner = fields_of(fields.get("request", b""), "request")
         asked = super().read(route, query, inner)
         model = value_of(fields, "model", str, "a string") or value_of(inner, "model", str, "a string")

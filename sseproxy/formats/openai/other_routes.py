@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sseproxy.core.jsontext import Fields, Json, without
 from sseproxy.core.record import Billing, Tokens
-from sseproxy.formats.interfaces import VERSION, ClientRequest, Signal, Wire, count, plain, value_of
+from sseproxy.formats.interfaces import ClientRequest, Signal, Wire, count, plain, value_of
 from sseproxy.formats.openai.classify import ChatClassifier, read_usage
 from sseproxy.formats.openai.wire import ChatWire
 
@@ -28,13 +28,13 @@ _USUAL_MODERATOR = Raw(b'"omni-moderation-latest"')  # OpenAI's own default
 
 
 class OtherRoutesWire(ChatWire):
-    route = re.compile(f"{VERSION}(?P<path>{'|'.join(PATHS.values())})")
     operations = {path: name for name, path in PATHS.items()}
+    paths = tuple(operations)
     history_field = "prompt"
     takes_forms = True
 
-    def read(self, route: re.Match[str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
-        if self.operations[route["path"]] == "moderate":
+    def read(self, route: Mapping[str, str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
+        if self.operation(route) == "moderate":
             fields = {"model": _USUAL_MODERATOR} | fields
         asked = Wire.read(self, route, query, fields)
         stream = plain(fields.get("stream")) is True and asked.operation not in _NEVER_STREAMED

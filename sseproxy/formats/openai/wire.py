@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Fields, Json
 from sseproxy.core.profile import Quirks
-from sseproxy.formats.interfaces import SHORT_ID, VERSION, ClientRequest, Wire, count, digest, plain, value_of
+from sseproxy.formats.interfaces import SHORT_ID, ClientRequest, Wire, count, digest, plain, value_of
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _REASONING_CONTENT = re.compile(b'"reasoning_content"')
@@ -59,14 +59,14 @@ class OpenAIWire(Wire):
 
 class ChatWire(OpenAIWire):
     name = family = "openai"
-    route = re.compile(VERSION + "(?P<path>/chat/completions|/embeddings)")
     operations = {"/chat/completions": "generate", "/embeddings": "embed"}
+    paths = tuple(operations)
     history_field = "messages"
     limit_field = "max_tokens"
     call_id = re.compile(r".{1,40}", re.DOTALL)
     unique_call_ids = False
 
-    def read(self, route: re.Match[str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
+    def read(self, route: Mapping[str, str], query: Mapping[str, str], fields: Fields) -> ClientRequest:
         asked = super().read(route, query, fields)
         options = value_of(fields, "stream_options", dict, "an object") or {}
         choices = value_of(fields, "n", int, "a whole number") or 1

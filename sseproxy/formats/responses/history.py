@@ -1,9 +1,7 @@
-"""The items of a Responses conversation. They keep their bytes, since most are only passed on.
+"""The items of a Responses conversation, and the summary that takes their place after a compaction.
 
-Compaction for providers that have none: the model writes a summary, which the client keeps in a sealed item.
-
-Clients keep that item in their histories, so every later release must open version 1: `sseproxy-summary-1.` and
-then URL-safe base64 of a JSON object with a `summary`. It is encoded, not encrypted.
+Items keep their bytes, since most are only passed on. Clients keep summaries in their histories, so every later
+release must open version 1: `sseproxy-summary-1.` and then URL-safe base64 of a JSON object with a `summary`.
 """
 
 import base64

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sseproxy.core.jsontext import Json
-from sseproxy.formats.interfaces import VERSION, plain
+from sseproxy.formats.interfaces import plain
 from sseproxy.formats.openai.wire import OpenAIWire
 
 _PROOFS = {"reasoning": "encrypted_content", "web_search_call": "id"}  # what only an item's issuer can verify
@@ -13,12 +13,12 @@ _PROOFS = {"reasoning": "encrypted_content", "web_search_call": "id"}  # what on
 
 class ResponsesWire(OpenAIWire):
     name = family = "responses"
-    route = re.compile(VERSION + "(?P<path>/responses|/responses/input_tokens|/responses/compact)")
     operations = {"/responses": "generate", "/responses/input_tokens": "count", "/responses/compact": "compact"}
+    paths = tuple(operations)
     history_field = "input"
     limit_field = "max_output_tokens"
     call_id = re.compile(r".{1,64}", re.DOTALL)
-    signs_per_key = True
+    signs_per_key = keeps_state = True
 
     def drop_reasoning(self, body: Json, is_foreign: Callable[[Any], bool]) -> bool:
         items = plain(body.get("input"))

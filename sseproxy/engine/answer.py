@@ -1,0 +1,114 @@
+"""A reply whose bytes come from providers, each attempt's through a gate of its own."""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+
+from sseproxy.core.errors import ApiError
+from sseproxy.core.record import Record
+from sseproxy.engine import headers
+from sseproxy.engine.call import Call
+from sseproxy.engine.pump import ProviderReply, Pump
+from sseproxy.engine.recording import Outcome, with_outcomes
+from sseproxy.engine.reply import Reply
+from sseproxy.gate.converters import ReplyPlan
+from sseproxy.gate.gate import Gate
+from sseproxy.gate.stream import ClientStream
+from sseproxy.routing.router import Target
+from sseproxy.upstream.reader import ResponseReader
+
+
+class Answer(Reply):
+    """`attempts` makes the attempts and gives their writes. What it raises becomes an HTTP error or an error ending."""
+
+    def __init__(self, call: Call, stream: ClientStream, attempts: Callable[["Answer"], Iterator[bytes]]) -> None:
+        super().__init__(call, attempts(self))
+        self.stream = stream
+        self._pumps: list[Pump] = []
+        self._silent_since = call.began
+
+    @property
+    def forwarded_from(self) -> Target | None:
+        """The target whose own answer the client is getting, with that target's ids."""
+        pump = self._pumps[-1] if self._pumps else None
+        is_forwarded = pump and pump.gate.plan.same_family and not pump.gate.plan.editors
+        return pump.source.target if pump and is_forwarded else None
+
+    def attempt(self, source: ProviderReply, plan: ReplyPlan, *, final: bool) -> Generator[bytes, None, Outcome]:
+        """Runs one provider's reply through a gate. `final` says that no other could take its place."""
+        stream = self.stream
+        self._pumps.append(pump := Pump(source, Gate(plan, stream), self.call))
+        writes = pump.run(self._silent_since, final)
+        for written in writes:
+            is_output = self._before_write(final)
+            yield written
+            if is_output:
+                break
+        yield from writes
+        self._silent_since = pump.heard_by_client_at
+        if stream.ending is not None:
+            self._note_whole(stream.ending)
+            self._before_write(final)
+            yield stream.take()
+        elif error := pump.gate.error:
+            error.scrub(self.call.secrets())
+            pump.close()
+        return pump.outcome()
+
+    def resumed(self, repair: str) -> None:
+        """The last attempt broke off, and a further one is about to take over."""
+        self._pumps[-1].resumed_by = repair
+
+    def _before_write(self, final: bool) -> bool:
+        """Settles what the first writes settle. Says whether the client is getting output."""
+        stream = self.stream
+        if self.status is None:
+            self._settle(200)
+            if stream.begun or stream.ending is not None or (final and not stream.may_resume):
+                self._add_providers_headers()
+        if not (stream.has_output and stream.begun):
+            return False
+        if self._first_output_seconds is None:
+            self._first_output_seconds = time.monotonic() - self.call.began
+            if not stream.may_resume:
+                self._drop_request()
+        return True
+
+    def _drop_request(self) -> None:
+        """No other target will need it, and the stream may be long."""
+        self.call.body.clear()
+        self.call.asked.fields.clear()
+        for callback in self.on_request_dropped:
+            callback()
+
+    def _add_providers_headers(self) -> None:
+        if self._pumps:
+            source = self._pumps[-1].source
+            is_raw = self.status == 200 and self.call.asked.raw
+            self.headers |= headers.to_client(source.reader.headers, source.target, is_raw, self.call.secrets)
+
+    def _failure(self, error: ApiError) -> Iterator[bytes]:
+        if self.status is None:
+            self._add_providers_headers()
+            yield from super()._failure(error)
+        elif self.call.asked.raw:
+            yield self.stream.take()
+            raise ConnectionResetError  # audio has no error ending, so the client must not get HTTP's last chunk
+        else:
+            yield from self.stream.fail(error)
+
+    def _completed(self, record: Record) -> Record:
+        for pump in self._pumps:
+            pump.close()
+        return with_outcomes(record, [pump.outcome() for pump in self._pumps], self.call)
+
+
+def from_reader(reader: ResponseReader, plan: ReplyPlan, call: Call) -> Answer:
+    """The answer from a provider's reply that is already at hand."""
+    return Answer(call, ClientStream(call.client, call.asked), partial(_only_attempt, ProviderReply(reader), plan))
+
+
+def _only_attempt(source: ProviderReply, plan: ReplyPlan, answer: Answer) -> Iterator[bytes]:
+    outcome = yield from answer.attempt(source, plan, final=True)
+    if outcome.error:
+        raise outcome.error

@@ -1,0 +1,91 @@
+"""A gateway's steps, in the order in which a call meets them."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sseproxy.accounting.recorder import Recorder
+from sseproxy.core.record import Record
+from sseproxy.engine import admission
+from sseproxy.engine.admission import Slots
+from sseproxy.engine.attempts import from_targets
+from sseproxy.engine.call import Call
+from sseproxy.engine.engine import Engine, Next, Sink, Step, report
+from sseproxy.engine.local import reply_locally
+from sseproxy.engine.outbound import Backends
+from sseproxy.engine.reply import Reply
+from sseproxy.engine.stored import StoredResponses
+from sseproxy.monitoring.captures import Capture
+from sseproxy.monitoring.traces import Tracer
+from sseproxy.storage.responses.store import Store
+
+
+def gateway_engine(
+    *,
+    backends: Backends,
+    slots: Slots,
+    recorder: Recorder,
+    store: Store | None,
+    tracer: Tracer,
+    hook: Step | None,
+    sinks: Sequence[Sink],
+) -> Engine:
+    config, stored = backends.config, StoredResponses(store, backends)
+    server = config.server
+    steps: list[Step | None] = [
+        slots.track,
+        partial(report, sinks),
+        partial(_trace, tracer),
+        partial(_record, recorder),
+        partial(_capture, config.folder / server.captures) if server.captures else None,
+        admission.check_head,
+        partial(admission.check_limits, recorder),
+        slots.take,
+        admission.receive_body,
+        partial(admission.check_model, backends.router),
+        stored.open_for_hook if hook else None,
+        hook,
+        stored.serve,
+        reply_locally if server.local_replies else None,
+        partial(_route, backends),
+        partial(admission.reserve_budget, recorder),
+    ]
+    return Engine([step for step in steps if step], partial(from_targets, backends))
+
+
+def _record(recorder: Recorder, call: Call, next: Next) -> Reply:
+    """Prices the record, and gives it to the ledger and the metrics. The outer steps get it with its costs."""
+
+    def priced(record: Record) -> None:
+        reply.record = recorder.record(record, wait_for_price=True)
+
+    reply = next(call)
+    reply.on_record.append(priced)
+    return reply
+
+
+def _trace(tracer: Tracer, call: Call, next: Next) -> Reply:
+    reply = next(call)
+    reply.on_record.append(partial(tracer.add, header=call.caller.header))
+    return reply
+
+
+def _capture(folder: Path, call: Call, next: Next) -> Reply:
+    def captured(writes: Iterator[bytes]) -> Iterator[bytes]:
+        for data in writes:
+            capture.client_told(data)
+            yield data
+
+    secrets, keys = call.secrets, call.caller.keys
+    capture = Capture(folder, call.server.max_capture_bytes, lambda: (*secrets(), *keys))
+    reply = next(replace(call, capture=capture))
+    reply.writes = captured(reply.writes)
+    reply.on_record.append(partial(capture.save, reply.call.asked))
+    return reply
+
+
+def _route(backends: Backends, call: Call, next: Next) -> Reply:
+    """A request that names a provider's own state has its route already."""
+    return next(call if call.route else replace(call, route=backends.route_for(call)))
