@@ -1,12 +1,14 @@
 """Imports run one way, and each library stays behind its door."""
 
 import ast
+import graphlib
 import json
 import re
 
 import pytest
 
 import sseproxy
+from sseproxy.formats.registry import PROVIDER_FORMATS
 from tests.support.environment import ROOT
 from tests.support.serve import run_python
 
@@ -14,8 +16,12 @@ PACKAGE = ROOT / "sseproxy"
 LAYERS = [  # a part may import those of its own line and of the lines below
     "__main__",
     "cli",
-    "__init__ web",
-    "accounting monitoring storage server engine",
+    "__init__ flask testing web",
+    "engine",
+    "accounting",
+    "monitoring",
+    "storage",
+    "server",
     "operations routing upstream",
     "gate providers",
     "config translate",
@@ -45,6 +51,40 @@ def users_of(*libraries):
 def test_imports_run_one_way():
     own = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("sseproxy.")}
     assert {(part, other) for part, other in own if DEPTH.get(other, DEPTH["__init__"]) < DEPTH[part]} == set()
+
+
+def test_no_imports_form_a_circle():
+    """Those inside functions and under TYPE_CHECKING count too."""
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    files = {name.removesuffix(".__init__"): path for name, path in files.items()}
+    graph = {name: set() for name in files}
+    for name, path in files.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module in files:
+                modules = (f"{node.module}.{each.name}" for each in node.names)
+                graph[name] |= {module if module in files else node.module for module in modules}
+    assert "sseproxy.engine.reply" in graph["sseproxy.engine.engine"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def names_a_format(node):
+    """A comparison or a `case` that names a format, as text or as its `FORMAT`."""
+    if not isinstance(node, ast.Compare | ast.MatchValue):
+        return False
+    parts = list(ast.walk(node))
+    texts = {part.value for part in parts if isinstance(part, ast.Constant)}
+    return bool(texts & PROVIDER_FORMATS.keys()) or any(getattr(part, "attr", "") == "FORMAT" for part in parts)
+
+
+def test_only_the_formats_branch_on_a_formats_name():
+    assert names_a_format(ast.parse('format in ("gemini", "vertex")').body[0].value)
+    found = [
+        f"{path.relative_to(ROOT)}: {ast.unparse(node)}"
+        for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("formats/**/*.py"))
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if names_a_format(node)
+    ]
+    assert not found
 
 
 def test_only_upstream_calls_providers():
@@ -84,7 +124,7 @@ def test_nothing_is_async():
 
 
 def test_the_public_names():
-    classes = ["Config", "ConfigError", "Gateway", "Incoming", "Record", "Refused"]
+    classes = ["Config", "ConfigError", "Gateway", "Incoming", "Record", "Refused", "User"]
     assert sseproxy.__all__ == [*classes, "__version__", "create_app", "relay"]
 
 

@@ -75,6 +75,10 @@ def serve(
         return config
 
     try:
+        if os.name == "posix":
+            from sseproxy.server.launcher import check_system, launch
+
+            check_system()
         check_host(config := load())
         app = Program(config)
         app.check()
@@ -82,8 +86,6 @@ def serve(
         raise click.ClickException(str(error)) from None
     take_over(config.server.log_format)
     if os.name == "posix":
-        from sseproxy.server.launcher import launch
-
         listener = _listen(config.server.host, config.server.port)
         _announce(app, config.server.host, listener.getsockname()[1])
         launch(app, config.server, listener, load)
@@ -95,7 +97,7 @@ def _fitting() -> str:
     """Names the presets whose key is set. None is used unasked, since that would spend someone's money."""
     commands: dict[str, str] = {}
     for name, preset in presets().items():
-        if os.environ.get(variable := preset.get("usual_key", "")):
+        if os.environ.get(variable := preset.get("key_variable", "")):
             address = "" if "base_url" in preset else " --upstream URL"
             commands.setdefault(variable, f"sseproxy serve --provider {name}{address}")
     return "".join(f"\n{variable} is set, which fits: {command}" for variable, command in commands.items())
@@ -119,7 +121,7 @@ def _from_flags(table: dict[str, Any]) -> Config:
     if "base_url" not in preset | table:
         raise ConfigError(f"--provider {table['preset']} has no address of its own; add --upstream URL")
     return Config.from_dict(
-        {"providers": {table.get("preset", "upstream"): present(api_key_env=preset.get("usual_key")) | table}}
+        {"providers": {table.get("preset", "upstream"): present(api_key_env=preset.get("key_variable")) | table}}
     )
 
 

@@ -17,12 +17,12 @@ class PerProcess(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
         self._values: dict[int, T] = {}
-        self._locks: dict[int, threading.Lock] = {}  # a fork may copy a lock that is held
+        self._locks: dict[int, threading.RLock] = {}  # a fork may copy a lock that is held
 
     def get(self) -> T:
         pid = os.getpid()
         if pid not in self._values:
-            with self._locks.setdefault(pid, threading.Lock()):
+            with self._locks.setdefault(pid, threading.RLock()):
                 if pid not in self._values:
                     self._values[pid] = self._make()
         return self._values[pid]

@@ -13,7 +13,7 @@ from sseproxy.framing.frame import Shape
 from sseproxy.gate.converters import BodyForwarder, Converter, ReplyPlan
 from sseproxy.providers.endpoints import Endpoint, endpoint_for
 from sseproxy.translate.bodies import Translation
-from sseproxy.translate.estimate import USUAL_OUTPUT, estimated, prompt_tokens
+from sseproxy.translate.estimate import DEFAULT_OUTPUT_TOKENS, estimated, prompt_tokens
 
 
 class Batches(ABC):
@@ -76,7 +76,7 @@ class Operation:
         if not self.is_billed:
             return None
         prompt = sum(prompt_tokens(memoryview(value)) for value in asked.fields.values())
-        limit = (client.wire.output_limit(asked.fields) or USUAL_OUTPUT) if self.writes_text else 0
+        limit = (client.wire.output_limit(asked.fields) or DEFAULT_OUTPUT_TOKENS) if self.writes_text else 0
         return Tokens(input=prompt, output=limit * max(asked.choices, 1))
 
     def estimate(self, prompt: int, reported: Tokens | None, events: int, size: int) -> Tokens | None:
@@ -99,14 +99,14 @@ class Operation:
 class _AnyBody(Classifier):
     """Any object that is no error is the answer. The format's own classifier still finds errors and usage."""
 
-    def __init__(self, usual: Classifier) -> None:
+    def __init__(self, own: Classifier) -> None:
         super().__init__(1)
-        self._usual = usual
+        self._own = own
 
     def frame(self, data: Json) -> Signal:
-        return self._usual.frame(data)
+        return self._own.frame(data)
 
     def body(self, data: Json) -> Signal:
-        signal = self._usual.body(data)
-        self.tokens = self._usual.tokens
+        signal = self._own.body(data)
+        self.tokens = self._own.tokens
         return Signal.LAST if data and signal is Signal.END else signal

@@ -35,9 +35,9 @@ class OtherRoute(Operation):
         self.name = name
 
     def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
-        usual = super().endpoint(asked, client, provider, model)
-        if not isinstance(usual.format.wire, OpenAIWire):
-            raise self.unsupported(usual.format)
+        default = super().endpoint(asked, client, provider, model)
+        if not isinstance(default.format.wire, OpenAIWire):
+            raise self.unsupported(default.format)
         return self._endpoint_kind(asked)(client, provider, model)
 
     def classifier(self, plan: ReplyPlan) -> Classifier:

@@ -107,7 +107,7 @@ class GeminiEndpoint(Endpoint):
 
     def resource(self, asked: ClientRequest, model: str) -> str:
         version = asked.route.get("version")
-        if version not in ("v1", "v1alpha") or "vertex" in asked.route:
+        if version not in ("v1", "v1alpha") or "publisher" in asked.route:
             version = "v1beta"
         return f"/{version}/models/{model}"
 
@@ -238,12 +238,15 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "cloudcode": CloudCodeEndpoint,
     "converse": ConverseEndpoint,
 }
-_FOR_CLAUDE: dict[str, type[Endpoint]] = {"converse": InvokeEndpoint, "vertex": VertexClaudeEndpoint}
+_FOR_CLAUDE: dict[type[Endpoint], type[Endpoint]] = {
+    ConverseEndpoint: InvokeEndpoint,
+    VertexEndpoint: VertexClaudeEndpoint,
+}
 
 
 def endpoint_for(provider: Provider, model: str, format: str | None = None) -> Endpoint:
     """`format` is for a provider that speaks another one too."""
     name = format or provider.format
-    if name in _FOR_CLAUDE and matches(model, provider.claude_models):
-        return _FOR_CLAUDE[name](PROVIDER_FORMATS["anthropic"], provider, model)
+    if (for_claude := _FOR_CLAUDE.get(ENDPOINTS[name])) and matches(model, provider.claude_models):
+        return for_claude(PROVIDER_FORMATS["anthropic"], provider, model)
     return ENDPOINTS[name](PROVIDER_FORMATS[name], provider, model)

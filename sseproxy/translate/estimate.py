@@ -13,7 +13,7 @@ PER_MESSAGE = 4
 PER_ATTACHMENT = 1500  # about one large image or one page
 
 EVENT_FRAMING = 200  # bytes of a streamed event that are not its text
-USUAL_OUTPUT = 4096  # tokens, for a request that sets no limit
+DEFAULT_OUTPUT_TOKENS = 4096  # tokens, for a request that sets no limit
 _SAMPLE = 16384
 _BASE64 = re.compile(rb"[\w+/-]{256}")
 

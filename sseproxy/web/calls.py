@@ -48,7 +48,7 @@ def _call(visit: Visit, client: Format, asked: ClientRequest, refusal: ApiError 
     caller = Caller(request.environ, keys, setup.resources.drain.stop_at)
     watch_client(caller, request.environ, setup.config.server.send_timeout)
     try:
-        tags = tags_of(caller.header)
+        tags = tags_of(caller.header) if owner.name or not refusal else {}  # a stranger must not fill the reports
     except ApiError as bad_tags:
         tags, refusal = {}, refusal or bad_tags
     return Call(

@@ -35,6 +35,13 @@ class _Id(BaseConverter):
     part_isolating = True
 
 
+class _ModelName(BaseConverter):
+    """Any text, so that the router can say what is wrong with it."""
+
+    regex = r"(?s:.+)"
+    part_isolating = False
+
+
 def _rules() -> Iterator[Rule]:
     for client in registry.CLIENT_FORMATS:
         model_call = Endpoint(Who.OWNER, partial(calls.post, client), partial(calls.post, client))
@@ -44,7 +51,7 @@ def _rules() -> Iterator[Rule]:
         look_up = partial(calls.without_body, responses.FORMAT, operation.name)
         yield _api_rule(operation.method, operation.path, Endpoint(Who.OWNER, look_up, look_up))
     yield _api_rule("GET", "/models", Endpoint(Who.OWNER, views.model_list))
-    yield _api_rule("GET", "/models/<path:name>", Endpoint(Who.OWNER, views.one_model))
+    yield _api_rule("GET", "/models/<model:name>", Endpoint(Who.OWNER, views.one_model))
     yield _api_rule("GET", "/key", Endpoint(Who.OWNER, views.own_key))
 
     yield _get_rule("/healthz", Endpoint(Who.ANYONE, views.health))
@@ -61,7 +68,13 @@ def _get_rule(path: str, endpoint: Endpoint) -> Rule:
     return Rule(path, methods=["GET"], endpoint=endpoint)
 
 
-ROUTES = Map(_rules(), converters={"id": _Id}, strict_slashes=False, merge_slashes=False, redirect_defaults=False)
+ROUTES = Map(
+    _rules(),
+    converters={"id": _Id, "model": _ModelName},
+    strict_slashes=False,
+    merge_slashes=False,
+    redirect_defaults=False,
+)
 
 _match = ROUTES.bind("").match
 _API_ROOTS = {re.split("[/:]", rule.rule)[2] for rule in ROUTES.iter_rules() if rule.rule.startswith(f"{_API}/")}

@@ -109,7 +109,7 @@ def test_serve_with_no_file(provider, serve):
     assert "ending=clean" in gateway.wait_for_log("model=any-name")
 
 
-def test_serve_with_a_preset_reads_its_usual_key(provider, serve):
+def test_serve_with_a_preset_reads_its_key_variable(provider, serve):
     flags = ["--provider", "groq", "--upstream", provider.url]
     gateway = serve(arguments=["sseproxy", "serve", "--port", "0", *flags], env={"GROQ_API_KEY": SECRET})
     assert ask(gateway.url, "openai").status == 200

@@ -23,7 +23,7 @@ def attributed(**fields):
 
 def logged(caplog, record, log_format):
     with caplog.at_level(logging.INFO, "sseproxy"):
-        log.report(record, None, log_format=log_format)
+        log.to_logger(log_format, record)
     return caplog.messages[-1]
 
 
@@ -77,7 +77,7 @@ def test_a_full_pipe_blocks_nobody_and_the_loss_is_told():
 EVERYTHING = """
 import atexit, logging, os, sys, warnings
 atexit.register(lambda: print("the last hook", file=sys.stderr))
-from sseproxy.accounting import log
+from sseproxy.monitoring import log
 log.take_over("json")
 print("before the fork", file=sys.stderr)
 if hasattr(os, "fork") and os.fork() == 0:
@@ -111,7 +111,7 @@ def test_each_request_of_serve_leaves_a_json_line_and_so_does_a_reload(provider,
 def test_a_process_whose_log_is_full_still_exits(tmp_path):
     script = """
 import logging, os
-from sseproxy.accounting import log
+from sseproxy.monitoring import log
 os.dup2(os.pipe()[1], 2)
 log.take_over("text")
 for _ in range(5000):

@@ -138,14 +138,22 @@ def test_a_key_is_used_again_when_its_retry_after_is_over(provider, pool):
     assert refused == later != stand_in
 
 
-def test_when_all_targets_are_cooling_only_the_one_due_first_is_tried(provider, chain):
-    provider.script("first", limited(3000))
+def test_when_all_targets_are_cooling_each_is_tried_from_the_one_due_first(provider, chain):
+    provider.script("first", limited(3000), answering(answers.TEXT))
     provider.script("second", limited(2000))
     gateway = chain()
-    for _ in range(2):
-        response = ask(gateway.url, "openai")
-        assert (response.status, response.headers["retry-after"]) == (429, "2000") and response.body
-    assert models_called(provider) == ["first", "second", "second"]
+    response = ask(gateway.url, "openai")
+    assert (response.status, response.headers["retry-after"]) == (429, "2000") and response.body
+    assert ask(gateway.url, "openai").read().text == answers.TEXT.text
+    assert models_called(provider) == ["first", "second", "second", "first"]
+
+
+def test_a_failure_cools_a_target_for_that_operation_alone(provider, chain):
+    provider.script("first", refusal("openai", 404), answering(answers.TEXT))
+    provider.script("second", refusal("openai", 404))
+    gateway = chain()
+    assert send(f"{gateway.url}/v1/rerank", {"model": "m", "query": "q", "documents": ["d"]}).status == 404
+    assert ask(gateway.url, "openai").headers["x-sseproxy-target"] == "a/first"
 
 
 def test_a_stream_that_began_before_a_429_does_not_end_its_cool_down(provider, chain):

@@ -35,7 +35,7 @@ def test_conversations_are_spread_by_weight_stay_put_and_move_only_when_their_ta
     assert [shares[name] / 2000 for name in "abc"] == pytest.approx([0.6, 0.3, 0.1], abs=0.03)
     assert {order[-1] for order in before} == {"z"}
     assert orders(router, {"role": "assistant", "content": "Yes?"}, {"role": "user", "content": "More."}) == before
-    cooldowns.failed("ollama/b#", 1000)
+    cooldowns.failed("ollama/b##generate", 1000)
     assert orders(router) == [[*(name for name in order if name != "b"), "b"] for order in before]
 
 

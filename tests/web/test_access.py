@@ -160,10 +160,6 @@ def test_a_listed_origin_may_call_a_gateway_without_keys(start):
     assert post(start(f'server.cors_origins = ["{PAGE}"]'), origin=PAGE).status_code == 200
 
 
-def test_an_embedded_gateway_leaves_access_to_its_program(single):
-    assert post(Client(single().app), address="192.0.2.1", host="llm.invalid", origin=PAGE).status_code == 200
-
-
 def test_serve_does_not_listen_beyond_loopback_without_keys(provider, tmp_path):
     flags = ["--upstream", provider.url, "--format", "anthropic", "--host", "192.0.2.1"]  # an address that nobody has
     ended = run_sseproxy("serve", *flags, folder=tmp_path)

@@ -114,7 +114,7 @@ def provider_table(vendor: Vendor, params: Section) -> tuple[str, Json]:
         table = present(format="openai", base_url=address or vendor.base_url, pricing=vendor.pricing)
     if key and not _NO_KEY.fullmatch(key):
         table["api_key_env"] = params.reader.variable_for(key, f"{vendor.name}_key", params.at("api_key"))
-    elif "usual_key" in presets().get(vendor.name, {}) and vendor.key and key is not None:
+    elif "key_variable" in presets().get(vendor.name, {}) and vendor.key and key is not None:
         table["api_key_env"] = []
     table |= _cloud(vendor, params, has_key="api_key_env" in table)
     return vendor.name, table | timeouts(params, "timeout") | _headers(params) | _extra_body(params)

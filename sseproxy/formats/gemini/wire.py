@@ -36,7 +36,7 @@ _STATUS_NAMES = {
 
 class GeminiWire(Wire):
     name = family = "gemini"
-    paths: ClassVar[Collection[str]] = (f"/models/<path:model>{_VERB}",)
+    paths: ClassVar[Collection[str]] = (f"/models/<model:model>{_VERB}",)
     operations = _VERBS
     embeddings = "gemini"
     client_mark = "x-goog-api-key"
@@ -123,7 +123,7 @@ class GeminiWire(Wire):
 class VertexWire(GeminiWire):
     name = "vertex"
     paths = tuple(
-        f"{place}/publishers/<any(google):vertex>/models/<path:model>{_VERB}"
+        f"{place}/publishers/<any(google):publisher>/models/<model:model>{_VERB}"
         for place in ("", "/projects/<project>/locations/<location>")
     )
     takes_call_ids = False
