@@ -29,7 +29,7 @@ def create_app(upstream="http://127.0.0.1:8787"):
         with lock:
             return dict(tokens)
 
-    # Flask's before_request hooks do not run for /llm. Add [keys] before others can reach it, or see flask_billing.py.
+    # Flask's before_request hooks do not run for /llm. Without `identify` or keys, only this machine is answered.
     config = sseproxy.Config.from_dict({"providers": {"demo": {"format": "openai", "base_url": f"{upstream}/v1"}}})
     app.wsgi_app = DispatcherMiddleware(app.wsgi_app, {"/llm": sseproxy.Gateway(config, on_complete=count)})
     return app
