@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from sseproxy.accounting.limits import Use, has_budget, has_dollar_budget
 from sseproxy.accounting.prices import Prices
 from sseproxy.accounting.writer import RowWriter
@@ -16,15 +14,13 @@ from sseproxy.config import Config
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.forks import PerProcess
-from sseproxy.core.record import Attempt, Billing, Record, Tokens
+from sseproxy.core.record import Attempt, Record, Tokens
 from sseproxy.monitoring.health import HealthTracker
 from sseproxy.monitoring.metrics import Metrics
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.storage.ledger.rows import Charge, bounded, row_of
 from sseproxy.storage.ledger.store import LedgerConnection, open_ledger
 from sseproxy.storage.location import StoreError, UnusableStore, locate
-
-__all__ = ["Recorder", "has_budget"]
 
 log = logging.getLogger("sseproxy")
 
@@ -95,11 +91,11 @@ class Recorder:
     def add_streams(self, change: int) -> None:
         self.metrics.add_streams(change)
 
-    def record(self, record: Record, wait_for_price: bool = False) -> Record:
+    def record(self, record: Record) -> Record:
         """Returns the record with its costs, and never raises. Outside gunicorn, its row is written by then."""
         try:
             writer, prices = self._writer.get(), self._prices
-            record = prices.priced(_free_if_count(record))
+            record = prices.priced(record)
             row = row_of(record, prices.charge_for(record))
             writer.limits.warn_of_unpriced(row)
             writer.health.add(record)
@@ -138,11 +134,3 @@ class Recorder:
         if self._is_closed:
             self._close_writer()
         return writer
-
-
-def _free_if_count(record: Record) -> Record:
-    """Counting a prompt's tokens uses none."""
-    if record.operation != "count":
-        return record
-    attempts = [replace(each, tokens=None, estimate=None, billing=Billing(usd=0.0)) for each in record.attempts]
-    return replace(record, tokens=None, attempts=attempts)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from sseproxy.accounting.recorder import Recorder, has_budget
+from sseproxy.accounting.limits import has_budget
+from sseproxy.accounting.recorder import Recorder
 from sseproxy.core.errors import CallerError, GatewayError
 from sseproxy.engine.call import Call, Caller
 from sseproxy.engine.engine import Next

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sseproxy.core.errors import CallerError, bad_request
 from sseproxy.formats.responses import history
 from sseproxy.formats.responses.history import Head
-from sseproxy.storage.responses.store import MAX_ITEMS, Account, Kept, Store
+from sseproxy.storage.responses.store import MAX_ITEMS, Account, Store, StoredTurn
 
 MAX_LISTED_FROM = 16
 
@@ -44,7 +44,7 @@ def gather(
 ) -> Conversation:
     conversation = Conversation([], previous=previous)
     earlier = store.response(owner, previous) if store and previous else None
-    if isinstance(earlier, Kept):
+    if isinstance(earlier, StoredTurn):
         conversation.items, conversation.continues = earlier.input + earlier.output, True
         conversation.restored = set(range(len(conversation.items)))
     elif previous:
@@ -75,6 +75,6 @@ def _referenced(store: Store, owner: str | None, ids: list[str]) -> dict[str, by
     if len(places) > MAX_LISTED_FROM:  # each is read whole
         raise bad_request("input", f"refers to input items of more than {MAX_LISTED_FROM} responses.")
     for response_id, wanted in places.items():
-        if isinstance(kept := store.response(owner, response_id), Kept):
+        if isinstance(kept := store.response(owner, response_id), StoredTurn):
             found |= {listed_id(response_id, place): kept.input[place] for place in wanted if place < len(kept.input)}
     return found

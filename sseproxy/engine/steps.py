@@ -59,7 +59,7 @@ def _record(recorder: Recorder, call: Call, next: Next) -> Reply:
     """Prices the record, and gives it to the ledger and the metrics. The outer steps get it with its costs."""
 
     def priced(record: Record) -> None:
-        reply.record = recorder.record(record, wait_for_price=True)
+        reply.record = recorder.record(record)
 
     reply = next(call)
     reply.on_record.append(priced)

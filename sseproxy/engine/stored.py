@@ -20,7 +20,7 @@ from sseproxy.formats.responses import history
 from sseproxy.formats.responses.history import SUMMARY, TRIGGER, Compactor, Head
 from sseproxy.operations.conversations import DELETE_RESPONSE, GENERATE, LIST_INPUT, STORED_OPERATIONS
 from sseproxy.routing.router import Route, Target
-from sseproxy.storage.responses.store import TIDY_SECONDS, Account, Kept, Store
+from sseproxy.storage.responses.store import TIDY_SECONDS, Account, Store, StoredTurn
 
 _PASSED_QUERY = ("after", "limit", "order", "include", "include[]")  # never `key`
 
@@ -232,7 +232,7 @@ def _look_up(call: Call, next: Next, store: Store | None, backends: Backends) ->
         raise bad_request("stream", "is not offered for a stored response. Ask for it as JSON.")
     found = store.response(owner.name, response_id) if store else None
     holder = backends.router.account(*found) if isinstance(found, Account) else None
-    if store and isinstance(found, Kept):
+    if store and isinstance(found, StoredTurn):
         reply = own_answer(call, dumps(_stored_answer(call, found, query)))
     elif store and holder:
         asked = replace(call.asked, route={"held": _path_at_holder(call)})
@@ -240,13 +240,13 @@ def _look_up(call: Call, next: Next, store: Store | None, backends: Backends) ->
     else:
         raise CallerError(404, f"Response with id '{response_id[:200]}' not found. {_why_unknown(owner, store)}")
     if call.operation is DELETE_RESPONSE:
-        output = found.response["output"] if isinstance(found, Kept) else ()
+        output = found.response["output"] if isinstance(found, StoredTurn) else ()
         reply.on_whole.append(partial(store.delete, owner.name, response_id, output))
     reply.headers["cache-control"] = "no-store"
     return reply
 
 
-def _stored_answer(call: Call, stored: Kept, query: dict[str, str]) -> Json:
+def _stored_answer(call: Call, stored: StoredTurn, query: dict[str, str]) -> Json:
     response_id = stored.response["id"]
     if call.operation is DELETE_RESPONSE:
         return {"id": response_id, "object": "response.deleted", "deleted": True}

@@ -22,8 +22,7 @@ from sseproxy.monitoring.log import to_logger
 from sseproxy.monitoring.traces import Tracer
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.server.host import Drain
-from sseproxy.storage.responses.shelf import shelf_location
-from sseproxy.storage.responses.store import Store
+from sseproxy.storage.responses.store import Store, responses_location
 from sseproxy.upstream import threads
 from sseproxy.web.access import Access, Identify
 from sseproxy.web.hooks import OnRequest, as_sink, run_hook
@@ -49,14 +48,14 @@ class Resources:
         server = config.server
         self.cooldowns = Cooldowns()
         self.recorder = Recorder(config, self.cooldowns, parts.metrics_folder)
-        self.store = Store(location, server) if (location := shelf_location(config)) else None
+        self.store = Store(location, server) if (location := responses_location(config)) else None
         self.slots = Slots(server.max_streams, self.recorder.add_streams)
         self.drain = Drain(server.drain_timeout)
         self.reload_failure: tuple[float, str] | None = None  # when and why the last reload changed nothing
 
     def reload(self, config: Config) -> None:
         """Raises a `ConfigError` before it changes anything."""
-        if shelf_location(config) != (self.store.location if self.store else None):
+        if responses_location(config) != (self.store.location if self.store else None):
             log.warning("server.stored_responses has changed; that takes effect at the next start")
         self.recorder.reload(config)
         if self.store:

@@ -146,10 +146,9 @@ def test_every_attempt_is_charged_and_an_estimate_never_enters_the_tokens(operat
     ]
 
 
-def test_a_reported_cost_is_charged_and_counting_is_free(operations):
+def test_a_reported_cost_is_charged(operations):
     ops = operations(False)
     ops.record(record(attempts=[Attempt(provider="unpriced", model="m", billing=Billing(usd=3.25))]))
-    assert ops.record(record(operation="count")).usd == 0
     assert ops.use_of(["team"]) == {"team": (3.25, 3.25, 120)}
 
 

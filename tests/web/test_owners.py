@@ -209,6 +209,12 @@ def test_a_look_up_passes_the_hook_and_the_rate_and_leaves_a_record(make):
     assert [(record.operation, record.usd) for record in gateway.records[1:3]] == [(name, 0) for name in seen[1:]]
 
 
+def test_counting_tokens_is_free(make):
+    gateway = make("anthropic", identify=by_header)
+    assert visit(gateway, "/v1/messages/count_tokens", question("anthropic"), "ada").status_code == 200
+    assert gateway.records[0].usd == 0 and not any(visit(gateway, "/v1/key", name="ada").json["used"].values())
+
+
 def test_the_hook_sees_stored_items_and_may_still_choose_the_model(make, provider):
     def vet(incoming):
         seen.append(json.dumps(incoming.body))

@@ -33,7 +33,7 @@ class Account(NamedTuple):
     key_name: str | None
 
 
-class Kept(NamedTuple):
+class StoredTurn(NamedTuple):
     response: Json
     input: list[bytes]  # all that the model saw, earlier turns included
     output: list[bytes]
@@ -81,7 +81,7 @@ class Store:
         tree = Tree()
         self._put(dict.fromkeys((_name(owner, "holder", id) for id in ids), tree.add(dumps(account))), tree)
 
-    def response(self, owner: str | None, id: str) -> Kept | Account | None:
+    def response(self, owner: str | None, id: str) -> StoredTurn | Account | None:
         if not isinstance(root := self._find(owner, "response", [id]).get(id), Node):
             return root
         try:
@@ -91,7 +91,7 @@ class Store:
             return None
         response = loads(root.data)
         response |= {name: loads(value) for name, value in zip(_REPEATED, repeated, strict=True) if name in response}
-        return Kept(response | {"output": [loads(item) for item in output]}, history, output)
+        return StoredTurn(response | {"output": [loads(item) for item in output]}, history, output)
 
     def items(self, owner: str | None, ids: Sequence[str]) -> dict[str, bytes | Account]:
         found = self._find(owner, "item", ids)

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
-
-from jinja2 import Environment, FileSystemLoader
 
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.config import Config
 from sseproxy.config.keys import Key
 from sseproxy.core.version import __version__
 from sseproxy.storage.ledger.totals import DAY, ENDINGS, HOUR, dollars
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 # The pages work without this. Browsers offer the clipboard on HTTPS and loopback only; elsewhere the text is selected.
 SCRIPT = """
@@ -107,7 +108,9 @@ def _counted(number: int, noun: str) -> str:
 
 
 @cache
-def _templates() -> Environment:
+def _templates() -> "Environment":
+    from jinja2 import Environment, FileSystemLoader  # most workers never show a page
+
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
