@@ -69,7 +69,8 @@ class _Turn:
     def serve(self, next: Next) -> Reply:
         call, fields = self._call, self._call.asked.fields
         passing, translated = self._targets()
-        wants_summary = call.operation.summarizes or any(head.kind == TRIGGER for head in self._heads)
+        has_trigger = any(head.kind == TRIGGER for head in self._heads)
+        wants_summary = call.operation.summarizes or has_trigger
         wants_keeping = call.operation is GENERATE and plain(fields.get("store")) is not False
         keep_in = self._store if wants_keeping else None
         needs_rewriting = wants_summary or call.restored_ids or _names_stored(call, self._heads)
@@ -216,8 +217,10 @@ def _without_restored_ids(call: Call) -> Call:
 
 def _asking_for_summary(call: Call) -> Call:
     items = [item for item, head in _items(call) if head.kind != TRIGGER]
-    call = call.asking(history.summary_request(call.asked, items))
-    return replace(call, editors=(*call.editors, partial(Compactor, call.id)))
+    summary = history.summary_request(call.asked, items)
+    if not call.operation.is_billed:  # its tokens are only counted
+        return call.asking(replace(call.asked, fields=without(summary.fields, "store")))
+    return replace(call.asking(summary), editors=(*call.editors, partial(Compactor, call.id)))
 
 
 def _items(call: Call) -> list[tuple[bytes, Head]]:

@@ -27,6 +27,10 @@ ELSEWHERE = {"REMOTE_ADDR": "192.0.2.1"}  # a value in the environ; nothing conn
 GUARDED = [rule for rule in ROUTES.iter_rules() if rule.endpoint.who is not Who.ANYONE]
 
 
+def name_of(rule):
+    return f"{min(rule.methods)} {rule.rule}"
+
+
 def by_header(request):
     name = request.headers.get("x-name")
     return sseproxy.User(name, admin=name == "root") if name else None
@@ -73,7 +77,7 @@ def test_only_the_health_check_is_open_to_anyone():
     assert [rule.rule for rule in ROUTES.iter_rules() if rule not in GUARDED] == ["/healthz"]
 
 
-@pytest.mark.parametrize("rule", GUARDED, ids=repr)
+@pytest.mark.parametrize("rule", GUARDED, ids=name_of)
 def test_a_caller_with_no_owner_is_refused(make, provider, rule):
     with_users, keyless = make(identify=by_header), make()
     for method, path in requests_for(rule, ["m"]):
@@ -86,7 +90,7 @@ def test_a_caller_with_no_owner_is_refused(make, provider, rule):
 
 
 @pytest.mark.parametrize("format", ["openai", "responses"])
-@pytest.mark.parametrize("rule", GUARDED, ids=repr)
+@pytest.mark.parametrize("rule", GUARDED, ids=name_of)
 def test_a_second_owner_reaches_nothing_of_the_first(make, provider, format, rule):
     gateway = make(format, identify=by_header)
     first = {"idempotency_key": "first", "x_sseproxy_tags": f"note={SECRET}"}
@@ -213,6 +217,12 @@ def test_counting_tokens_is_free(make):
     gateway = make("anthropic", identify=by_header)
     assert visit(gateway, "/v1/messages/count_tokens", question("anthropic"), "ada").status_code == 200
     assert gateway.records[0].usd == 0 and not any(visit(gateway, "/v1/key", name="ada").json["used"].values())
+
+
+def test_counting_a_compaction_trigger_asks_no_model_to_write(make, provider):
+    body = {"model": "m", "input": [{"role": "user", "content": "Hi"}, {"type": "compaction_trigger"}]}
+    response = visit(make(identify=by_header), f"{RESPONSES}/input_tokens", body, "ada")
+    assert response.json["input_tokens"] > 0 and not provider.calls
 
 
 def test_the_hook_sees_stored_items_and_may_still_choose_the_model(make, provider):
