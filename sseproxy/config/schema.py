@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from sseproxy.core.profile import Count, Quirks
+from sseproxy.core.profile import Count, Effort, Quirks
 
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 Dollars = Annotated[float, Meta(ge=0, le=1e12)]
@@ -19,6 +19,16 @@ DEFAULT_LEDGER = "sseproxy.db"
 
 class Table(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     pass
+
+
+class Price(Table, kw_only=True, frozen=True):
+    """US dollars per million tokens. The cache prices default to `input`."""
+
+    input: Dollars
+    output: Dollars
+    cached: Dollars | None = None
+    cache_write: Dollars | None = None
+    per_request: Dollars = 0  # dollars for each call
 
 
 class Server(Table, kw_only=True, frozen=True):
@@ -40,6 +50,7 @@ class Server(Table, kw_only=True, frozen=True):
     max_folded_bytes: Count = 128 * MIB
     on_cut: OnCut = "error"
     max_resumes: Resumes = 2
+    stop_loops: bool = False
     local_replies: bool = False
     cors_origins: tuple[str, ...] = ()
     ca_file: str | None = None
@@ -49,6 +60,10 @@ class Server(Table, kw_only=True, frozen=True):
     stored_responses: str | bool | None = None
     stored_responses_days: Count = 30
     stored_responses_bytes: Count = 1024 * MIB
+    kept_answers_seconds: Seconds = 3600
+    kept_answers_bytes: Count = 256 * MIB
+    unread_timeout: Seconds = 120
+    unpriced: Price = Price(input=15, output=75, per_request=0.25)  # what budgets are charged where no price is known
     otlp_endpoint: str | None = None
     otlp_headers_env: dict[str, str] = {}
     otlp_service_name: str = "sseproxy"
@@ -82,6 +97,7 @@ class Provider(Quirks, kw_only=True, frozen=True):
     first_output_timeout: Seconds | None = None
     idle_timeout: Seconds | None = None
     force_stream: bool = False
+    text_calls: bool = False  # a call that the model wrote as text becomes a call
     headers: dict[str, str] = {}
     headers_env: dict[str, str] = {}
     models: tuple[str, ...] = ()  # only for the model list
@@ -96,8 +112,13 @@ class Model(Table, kw_only=True, frozen=True):
     targets: tuple[str, ...]
     weights: tuple[Annotated[float, Meta(ge=0, le=1e9)], ...] | None = None
     overflow: tuple[str, ...] = ()  # for a prompt that is too long for the targets
-    on_cut: OnCut | None = None  # these two default to the [server] settings
+    on_cut: OnCut | None = None  # these three default to the [server] settings
     max_resumes: Resumes | None = None
+    stop_loops: bool | None = None
+    cache: Seconds | None = None  # how long a whole answer is replayed to the same request
+    reasoning_effort: Effort | None = None  # these three are for requests that have none
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    max_output_tokens: Count | None = None
 
 
 class ClientKey(Table, kw_only=True, frozen=True):
@@ -109,12 +130,3 @@ class ClientKey(Table, kw_only=True, frozen=True):
     usd_per_month: Dollars | None = None
     expires: datetime | None = None
     admin: bool = False
-
-
-class Price(Table, kw_only=True, frozen=True):
-    """US dollars per million tokens. The cache prices default to `input`."""
-
-    input: Dollars
-    output: Dollars
-    cached: Dollars | None = None
-    cache_write: Dollars | None = None

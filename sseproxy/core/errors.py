@@ -25,6 +25,7 @@ class ApiError(Exception):
         self.code = code
         self.param = param
         self.retry_after = retry_after
+        self.should_retry = True  # if not, SDKs are told so, since they would wait for all of `retry_after`
         # The provider's own error JSON, which a client of the same family gets unchanged.
         self.family: str | None = None
         self.raw = b""

@@ -16,6 +16,7 @@ class Billing(Struct, kw_only=True, omit_defaults=True):
 
 
 Ending = Literal["clean", "repaired", "failed", "abandoned"]
+Flaw = Literal["empty", "no_call", "bad_call", "call_as_text", "bad_json", "loop"]
 
 
 class Tokens(Struct, kw_only=True):
@@ -37,6 +38,7 @@ class Attempt(Struct, kw_only=True):
     status: int | None = None  # the HTTP status, or the one that the failure stands for
     ending: Ending = "abandoned"
     error: str | None = None
+    flaw: Flaw | None = None  # why its complete answer was of no use
     seconds: float = 0
     after_seconds: float = 0  # from the request's start to this call's
     first_output_seconds: float | None = None  # from the call's start; None if the provider gave none
@@ -66,15 +68,18 @@ class Record(Struct, kw_only=True):
     target: str | None = None  # "provider/model" of the last attempt
     first_choice: str | None = None  # the provider that would have been tried first if nothing were cooling
     local: bool = False  # answered by the gateway itself
+    answer_of: str | None = None  # the id of the request whose kept answer this one read, replayed or took over
     attempts: list[Attempt] = []
     status: int = 499  # as sent to the client; 499 if it left before any was
     ending: Ending = "abandoned"
     error: str | None = None
+    flaw: Flaw | None = None  # of the answer that the request ended on
     repairs: list[str] = []
     dropped: list[str] = []  # hints that the other side's format could not carry
     tokens: Tokens | None = None  # of all attempts; None if no provider reported any
     tokens_partial: bool = False  # the answer broke off, so the provider may bill more
     usd: float | None = None  # of all attempts; None if unknown
+    charged_usd: float = 0  # what budgets were charged: `usd`, and an estimate for what is unknown
     tags: dict[str, str] = {}
     user: str | None = None  # the end user's id, from the body
     caller_request_id: str | None = None  # from `x-request-id`

@@ -105,6 +105,8 @@ class Reply:
         self._settle(error.status)
         if error.retry_after is not None:
             self.headers.setdefault("retry-after", str(ceil(error.retry_after)))
+        if not error.should_retry:
+            self.headers["x-should-retry"] = "false"
         yield self.call.client.wire.error_json(error)
 
     def _after_last_write(self) -> Iterator[bytes]:

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.core.record import Record
 from sseproxy.engine import admission
-from sseproxy.engine.admission import Slots
 from sseproxy.engine.attempts import from_targets
 from sseproxy.engine.call import Call
 from sseproxy.engine.engine import Engine, Next, Sink, Step, report
 from sseproxy.engine.local import reply_locally
 from sseproxy.engine.outbound import Backends
 from sseproxy.engine.reply import Reply
+from sseproxy.engine.slots import Slots
 from sseproxy.engine.stored import StoredResponses
 from sseproxy.monitoring.captures import Capture
 from sseproxy.monitoring.traces import Tracer
@@ -30,6 +30,7 @@ def gateway_engine(
     store: Store | None,
     tracer: Tracer,
     hook: Step | None,
+    answer_hook: Step | None,
     sinks: Sequence[Sink],
 ) -> Engine:
     config, stored = backends.config, StoredResponses(store, backends)
@@ -37,6 +38,7 @@ def gateway_engine(
     steps: list[Step | None] = [
         slots.track,
         partial(report, sinks),
+        answer_hook,
         partial(_trace, tracer),
         partial(_record, recorder),
         partial(_capture, config.folder / server.captures) if server.captures else None,

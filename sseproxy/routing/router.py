@@ -48,6 +48,7 @@ class Route(Struct, frozen=True, kw_only=True):
     first_choice: str  # the provider that would be first if nothing were cooling
     on_cut: OnCut
     max_resumes: int
+    stop_loops: bool = False
 
     @classmethod
     def to(cls, target: Target) -> Self:
@@ -88,7 +89,12 @@ class Router:
             first_choice=targets[0].name,
             on_cut=entry.on_cut or server.on_cut,
             max_resumes=server.max_resumes if entry.max_resumes is None else entry.max_resumes,
+            stop_loops=server.stop_loops if entry.stop_loops is None else entry.stop_loops,
         )
+
+    def settings(self, model: str) -> Model:
+        """The table that a name falls under."""
+        return self._entry(model)[0]
 
     def every_target(self, model: str) -> list[Target]:
         """Each target and key that could get this name, whatever is cooling."""

@@ -8,7 +8,7 @@ from werkzeug import Request, Response
 
 from sseproxy.config import Config
 from sseproxy.core.record import Record
-from sseproxy.engine.admission import Slots, closed
+from sseproxy.engine.slots import Slots, closed
 from sseproxy.formats import registry
 from sseproxy.web import routes
 from sseproxy.web.access import Identify

@@ -11,10 +11,10 @@ from werkzeug import Request
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.config import Config
 from sseproxy.core.record import Record
-from sseproxy.engine.admission import Slots
 from sseproxy.engine.call import Owner
-from sseproxy.engine.engine import Sink
+from sseproxy.engine.engine import Sink, Step
 from sseproxy.engine.outbound import Backends
+from sseproxy.engine.slots import Slots
 from sseproxy.engine.steps import gateway_engine
 from sseproxy.formats import registry
 from sseproxy.formats.interfaces import Format
@@ -36,6 +36,7 @@ class Parts:
 
     identify: Identify | None = None
     on_request: OnRequest | None = None
+    answer_hook: Step | None = None  # the step that calls `on_answer`
     on_complete: Sink | None = None
     log_request: Callable[[str, Record], object] = to_logger  # takes the log's format too
     metrics_folder: Callable[[], Path | None] = lambda: None  # where workers leave their metrics for each other
@@ -86,6 +87,7 @@ class Setup:
             store=resources.store,
             tracer=self._tracer,
             hook=partial(run_hook, parts.on_request) if parts.on_request else None,
+            answer_hook=parts.answer_hook,
             sinks=sinks,
         )
 

@@ -9,7 +9,7 @@ import pytest
 
 from sseproxy.core.errors import CallerError
 from sseproxy.core.jsontext import MAX_CONTAINERS, MAX_VALUES, check_size, dumps, raw_object
-from sseproxy.engine.admission import UNCOUNTED_BYTES
+from sseproxy.engine.slots import UNCOUNTED_BYTES
 from tests.support import answers
 from tests.support.client import ask, send
 from tests.support.environment import wait_for

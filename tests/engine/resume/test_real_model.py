@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(not (MODEL and SERVER), reason="needs SSEPROXY_T
 def llama():
     port = free_port()
     command = [SERVER, "-m", MODEL, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "-c", "1024", "-np", "1"]
-    command += ["--temp", "0", "-n", "400"]
+    command += ["--temp", "0", "-n", "400", "--no-cache-prompt"]  # a cached prompt can change the words
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
 
         def is_ready():
