@@ -27,6 +27,7 @@ class MissingStore(UnusableStore):
 class RedisAddress(NamedTuple):
     url: str
     password: str | None
+    ca_file: str | None = None  # private authorities for rediss://, beside the usual ones
 
     def __repr__(self) -> str:
         return self.url
@@ -37,10 +38,12 @@ Location = Path | RedisAddress | None  # None is this process's memory
 
 def locate(server: Server, folder: Path, secrets: Mapping[str, str]) -> Location:
     """The ledger's location. The other stores are beside it unless a setting moves them."""
-    return locate_setting("ledger", server.ledger, folder, secrets.get(server.ledger_password_env or ""))
+    return locate_setting("ledger", server.ledger, server, folder, secrets)
 
 
-def locate_setting(name: str, setting: str | bool | None, folder: Path, password: str | None) -> Location:
+def locate_setting(
+    name: str, setting: str | bool | None, server: Server, folder: Path, secrets: Mapping[str, str]
+) -> Location:
     """Reads the setting of this name under [server]."""
     if not isinstance(setting, str):
         return folder / DEFAULT_LEDGER if setting else None
@@ -55,7 +58,8 @@ def locate_setting(name: str, setting: str | bool | None, folder: Path, password
         )
     if not find_spec("redis"):
         raise ConfigError(f"server.{name}: Redis needs a further package; run pip install 'sseproxy[redis]'")
-    return RedisAddress(setting, password)
+    ca_file = str(folder / server.ca_file) if server.ca_file and setting.startswith("rediss:") else None
+    return RedisAddress(setting, secrets.get(server.ledger_password_env or ""), ca_file)
 
 
 def check_version(location: Location, found: int, newest: int) -> None:

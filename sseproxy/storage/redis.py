@@ -11,6 +11,7 @@ from sseproxy.core.forks import PerProcess
 from sseproxy.storage.location import RedisAddress, StoreError, UnusableStore
 
 TIMEOUT = 2.0  # seconds to wait for a silent server
+STORE_SHARE = 1 / 3  # of the memory that all else leaves free; a large write passes through the rest
 
 log = logging.getLogger("sseproxy")
 
@@ -64,6 +65,18 @@ class RedisConnection:
             except NoScriptError:
                 return server.eval(script, len(keys), *keys, *arguments)
 
+    def room_for_store(self, held: int, limit: int) -> int:
+        """The most bytes that a store of responses or answers may hold: its `limit`, or less under `maxmemory`.
+
+        `held` is what it holds now. The room shrinks as the ledger grows, so that rows always come first.
+        """
+        with self.opened() as server:
+            facts = _info(server, "memory")
+        if not facts.get("maxmemory"):
+            return limit
+        used_by_others = facts["used_memory"] - held
+        return max(0, min(limit, int((facts["maxmemory"] - used_by_others) * STORE_SHARE)))
+
     def close(self) -> None:
         """The next use connects again."""
         self._is_checked = False
@@ -71,12 +84,7 @@ class RedisConnection:
             client.connection_pool.disconnect()
 
     def _inspect(self, client: Any) -> None:
-        import redis
-
-        try:
-            facts = client.info()
-        except redis.ResponseError:  # an ACL may forbid it
-            return
+        facts = _info(client)
         if facts.get("cluster_enabled"):
             raise self._is_a_cluster()
         if facts.get("maxmemory") and (policy := facts.get("maxmemory_policy")) != "noeviction":
@@ -84,6 +92,15 @@ class RedisConnection:
 
     def _is_a_cluster(self) -> UnusableStore:
         return UnusableStore(f"{self._address} is a cluster, which cannot be used; name a single server")
+
+
+def _info(client: Any, *sections: str) -> dict[str, Any]:
+    import redis
+
+    try:
+        return dict(client.info(*sections))
+    except redis.ResponseError:  # an ACL may forbid it
+        return {}
 
 
 @cache  # once is enough
@@ -96,6 +113,7 @@ def _new_client(address: RedisAddress, *, text: bool, pooled: bool) -> Any:
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 
+    tls = {"ssl_ca_certs": address.ca_file, "ssl_check_hostname": True} if address.url.startswith("rediss:") else {}
     return redis.Redis.from_url(
         address.url,
         password=address.password,
@@ -104,6 +122,7 @@ def _new_client(address: RedisAddress, *, text: bool, pooled: bool) -> Any:
         retry=Retry(NoBackoff(), 0),  # the caller decides when to try again
         decode_responses=text,
         single_connection_client=not pooled,
+        **tls,
     )
 
 

@@ -43,8 +43,7 @@ def responses_location(config: Config) -> Location:
     """None if nothing is to be kept."""
     server, setting = config.server, config.server.stored_responses
     if isinstance(setting, str):
-        password = config.secrets.get(server.ledger_password_env or "")
-        return locate_setting("stored_responses", setting, config.folder, password)
+        return locate_setting("stored_responses", setting, server, config.folder, config.secrets)
     if not setting:
         return None
     ledger = locate(server, config.folder, config.secrets)
