@@ -17,7 +17,7 @@ from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.storage.ledger.interface import MINUTE, Claim, Ledger
 from sseproxy.storage.ledger.rows import Charge, Row
 from sseproxy.storage.ledger.store import LedgerConnection
-from sseproxy.storage.ledger.totals import DAY, Meter, Meters, metered, meters_of, on_meters
+from sseproxy.storage.ledger.totals import DAY, Meter, Meters, metered, meters_of, on_meters, unpriced_part
 from sseproxy.storage.location import StoreError
 
 Amounts = Mapping[Meter, float]
@@ -32,6 +32,8 @@ MOMENT = 1.0
 # worker, gives its reservation back within their sum.
 PAUSES = (0.02, 0.1, 0.3)
 MAX_WARNINGS = 1000  # clients choose model names
+
+UNPRICED = "Models with no known price are charged at the high rates of `unpriced`; give them a price in [prices]."
 
 log = logging.getLogger("sseproxy")
 
@@ -68,7 +70,7 @@ class Limits:
         rate = limits.requests_per_minute
         used_up, wait = self._balances.admit(key, rate, {meter: each.limit for meter, each in budgets.items()})
         if used_up:
-            raise _out_of(key, budgets[used_up])
+            raise self._out_of(used_up, budgets[used_up])
         if wait:
             raise _refusal(key, f"requests_per_minute = {rate}", "rate_limit_exceeded", wait)
 
@@ -82,10 +84,12 @@ class Limits:
             if self._balances.reserve(request_id, ceilings, amounts):
                 return
             if used_up := self._balances.used_up(ceilings):
-                raise _out_of(key, budgets[used_up])
+                raise self._out_of(used_up, budgets[used_up])
             time.sleep(pause)
         named = " or ".join(map(str, budgets.values()))
         message = f"Requests in progress have reserved what the key {key!r} has left of {named}. Try again as they end."
+        if charge.unpriced_usd:
+            message += f" {UNPRICED}"
         raise CallerError(429, message, code="rate_limit_exceeded", retry_after=1)
 
     def use_of(self, keys: Sequence[str]) -> dict[str, Use]:
@@ -98,12 +102,22 @@ class Limits:
         }
 
     def warn_of_unpriced(self, row: Row) -> None:
-        for attempt in row.attempts if row.usd is None and row.key in self._in_dollars else ():
+        if not (row.charged and row.charged.unpriced_usd and row.key in self._in_dollars):
+            return
+        for attempt in row.attempts:
             is_new = attempt.target not in self._warned_of and len(self._warned_of) < MAX_WARNINGS
-            estimate_was_free = attempt.estimate and row.charged and not row.charged.usd
-            if is_new and attempt.usd is None and (attempt.tokens or estimate_was_free):
+            if is_new and attempt.usd is None and (attempt.tokens or attempt.estimate):
                 self._warned_of.add(attempt.target)
-                log.warning("%r has no price, so no budget in dollars counts it; add it to [prices]", attempt.target)
+                log.warning("%r has no price, so budgets pay `unpriced` for it; add it to [prices]", attempt.target)
+
+    def _out_of(self, meter: Meter, budget: _Budget) -> ApiError:
+        now, (_, key) = time.time(), meter
+        wait = _next_month(now) - now if budget.name == "usd_per_month" else DAY - now % DAY
+        unpriced = self._balances.spent([unpriced_part(meter)])[unpriced_part(meter)]
+        note = f" {UNPRICED} They took ${unpriced:.4g} of this budget." if unpriced else ""
+        error = _refusal(key, str(budget), "insufficient_quota", wait, note)
+        error.should_retry = False
+        return error
 
 
 def has_budget(limits: ClientKey) -> bool:
@@ -120,20 +134,14 @@ def _budgets(key: str, limits: ClientKey, now: float) -> dict[Meter, _Budget]:
     return {meter: _Budget(name, limit) for name, meter in named if (limit := getattr(limits, name)) is not None}
 
 
-def _out_of(key: str, budget: _Budget) -> ApiError:
-    now = time.time()
-    wait = _next_month(now) - now if budget.name == "usd_per_month" else DAY - now % DAY
-    return _refusal(key, str(budget), "insufficient_quota", wait)
-
-
 def _next_month(now: float) -> float:
     first = datetime.fromtimestamp(now, UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
     return (first + timedelta(days=31)).replace(day=1).timestamp()
 
 
-def _refusal(key: str, limit: str, code: str, wait: float) -> ApiError:
+def _refusal(key: str, limit: str, code: str, wait: float, note: str = "") -> ApiError:
     seconds = math.ceil(wait)
-    message = f"The key {key!r} has reached its limit, {limit}. Try again in {timedelta(seconds=seconds)}."
+    message = f"The key {key!r} has reached its limit, {limit}. Try again in {timedelta(seconds=seconds)}.{note}"
     return CallerError(429, message, code=code, retry_after=seconds)
 
 

@@ -1,4 +1,7 @@
-"""What an attempt cost: what the provider says, else by `[prices]`, else by the vendor's list price, else unknown."""
+"""What an attempt cost: what the provider says, else by `[prices]`, else by the vendor's list price, else unknown.
+
+A budget is charged even then, at the rates of `unpriced`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,8 +28,9 @@ MAX_USD = 1e12  # a provider can report any number, and one that is not finite w
 MAX_CACHED = 1024  # names, since clients choose them
 MAX_NAME = 256  # characters; no listed model has more
 
+FREE = "free"  # in place of a vendor
+
 Counts = dict[str, float]  # by unit, named as in genai-prices
-Rate = dict[str, float]  # US dollars per million of each unit, on top of the rate of what it is a part of
 
 _TOKEN_UNITS = {"input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "output_reasoning_tokens"}
 _MEDIA = ("audio", "image", "video")
@@ -38,31 +42,49 @@ _ALL_UNITS = {
     *("audio_seconds", "input_audio_seconds", "input_characters"),
 }
 _NOTHING_MORE = Billing()
+_NO_CHARGE = Price(input=0, output=0)
 
 log = logging.getLogger("sseproxy")
+
+
+class Bill(NamedTuple):
+    """What a budget pays."""
+
+    usd: float
+    unpriced_usd: float = 0  # the part of it that is at the rates of `unpriced`
 
 
 class Prices:
     def __init__(self, config: Config) -> None:
         self._vendors = {name: provider.pricing for name, provider in config.providers.items()}
-        self._rates = {name: _rate(price) for name, price in config.prices.items()}
-        self._rate_by_target: dict[tuple[str, str], Rate] = {}
+        self._prices = config.prices
+        self._unpriced = config.server.unpriced
+        self._price_by_target: dict[tuple[str, str], Price | None] = {}
 
-    def priced(self, record: Record) -> Record:
-        """Returns it with `usd` on it and on its attempts. One unknown cost makes the sum unknown."""
+    def priced(self, record: Record) -> tuple[Record, float]:
+        """Returns it with its costs, and the unpriced part of its charge. One unknown cost makes `usd` unknown."""
         attempts = [replace(each, usd=self.cost_of(each, record.started_at)) for each in record.attempts]
         known = [each.usd for each in attempts if each.usd is not None]
-        return replace(record, attempts=attempts, usd=sum(known, 0.0) if len(known) == len(attempts) else None)
+        usd = sum(known, 0.0) if len(known) == len(attempts) else None
+        bills = [self.bill_for(each, record.started_at) for each in attempts]
+        priced = replace(record, attempts=attempts, usd=usd, charged_usd=sum((each.usd for each in bills), 0.0))
+        return priced, sum(each.unpriced_usd for each in bills)
 
-    def charge_for(self, priced: Record) -> float:
-        """What a budget pays. An attempt's estimate stands in for what its provider did not report."""
-        total = 0.0
-        for attempt in priced.attempts:
-            usd = attempt.usd or 0.0
-            if attempt.estimate:
-                usd = max(usd, self.cost_of(replace(attempt, tokens=attempt.estimate), priced.started_at) or 0.0)
-            total += usd
-        return total
+    def bill_for(self, attempt: Attempt, at: float) -> Bill:
+        """The attempt has its `usd`. Its estimate stands in for what its provider did not report."""
+        billing, usd = attempt.billing or _NOTHING_MORE, attempt.usd
+        if attempt.estimate:
+            with_estimates = replace(billing, units=attempt.units | billing.units)
+            estimated = self.cost_of(replace(attempt, tokens=attempt.estimate, billing=with_estimates), at)
+            usd = usd if estimated is None else max(usd or 0.0, estimated)
+        if usd is not None:
+            return Bill(usd)
+        if attempt.tokens is None and "calls" in attempt.units:
+            usd = self._unpriced.per_request * attempt.units["calls"]
+        else:
+            own = _counts(bounded(attempt.estimate or attempt.tokens))
+            usd = sum(_token_cost(self._unpriced, each) for each in (own, *(call.units for call in billing.side_calls)))
+        return Bill(min(usd, MAX_USD), min(usd, MAX_USD))
 
     def cost_of(self, attempt: Attempt, at: float) -> float | None:
         """US dollars for an attempt that began at this Unix time, or None if unknown."""
@@ -77,42 +99,47 @@ class Prices:
         billing = attempt.billing or _NOTHING_MORE
         if billing.usd is not None:
             return billing.usd
+        price = self._configured_price(attempt.provider, attempt.model)
+        fee = price.per_request * attempt.units.get("calls", 1) if price else 0.0
         if attempt.tokens is None and not billing.units:
-            return 0.0 if attempt.ending == "failed" and attempt.estimate is None else None
+            if attempt.ending == "failed" and attempt.estimate is None:
+                return 0.0
+            is_known = price and _is_flat(price) and (attempt.ending in ("clean", "repaired") or not fee)
+            return fee if is_known else None
         counts = _counts(bounded(attempt.tokens)) | billing.units
         total = self._cost(attempt.provider, attempt.model, billing.model, billing.terms, at, counts)
         for call in billing.side_calls:
             more = self._cost(attempt.provider, call.model or attempt.model, None, billing.terms, at, call.units)
             total = None if total is None or more is None else total + more
-        return total
+        return None if total is None else total + fee
 
     def _cost(
         self, provider: str, model: str, answered_by: str | None, terms: dict[str, str], at: float, counts: Counts
     ) -> float | None:
-        if rate := self._configured_rate(provider, model):
-            if not rate.keys() & counts.keys():
-                return None
-            per_million = sum(count * rate.get(unit, 0) for unit, count in counts.items())
-            return max(per_million, 0) / 1e6
+        if price := self._configured_price(provider, model):
+            return _token_cost(price, counts) if _is_flat(price) or counts.keys() & _TOKEN_UNITS else None
         if vendor := self._vendors.get(provider):
-            for name in filter(None, (answered_by, model)):
+            # Bedrock's price depends on the inference profile, which the reply's name for the model leaves out.
+            names = (model, answered_by) if vendor == "aws" else (answered_by, model)
+            for name in filter(None, names):
                 if listed := _find_model(vendor, name.removeprefix("models/")[:MAX_NAME]):
                     return _list_price(*listed, name, terms, at, counts)
         return None
 
-    def _configured_rate(self, provider: str, model: str) -> Rate:
-        """Empty if `[prices]` has none. A name beats a pattern."""
-        if (rate := self._rate_by_target.get((provider, model))) is not None:
-            return rate
+    def _configured_price(self, provider: str, model: str) -> Price | None:
+        """A name beats a pattern."""
+        with suppress(KeyError):
+            return self._price_by_target[provider, model]
         bare = model.removeprefix("models/")
         targets = (f"{provider}/{model}", f"{provider}/{bare}", f"{provider}/models/{bare}")
-        patterns = (name for target in targets for name in self._rates if matches(target, [name]))
-        rate = next((self._rates[name] for name in chain(targets, patterns) if name in self._rates), {})
-        if len(self._rate_by_target) >= MAX_CACHED:
-            self._rate_by_target.clear()
+        patterns = (name for target in targets for name in self._prices if matches(target, [name]))
+        otherwise = _NO_CHARGE if self._vendors.get(provider) == FREE else None
+        price = next((self._prices[name] for name in chain(targets, patterns) if name in self._prices), otherwise)
+        if len(self._price_by_target) >= MAX_CACHED:
+            self._price_by_target.clear()
         if len(model) <= MAX_NAME:
-            self._rate_by_target[provider, model] = rate
-        return rate
+            self._price_by_target[provider, model] = price
+        return price
 
 
 def _counts(tokens: Tokens | None) -> Counts:
@@ -127,10 +154,17 @@ def _counts(tokens: Tokens | None) -> Counts:
     }
 
 
-def _rate(price: Price) -> Rate:
+def _is_flat(price: Price) -> bool:
+    """Whether a call costs the same whatever its tokens."""
+    return not (price.input or price.output or price.cached or price.cache_write)
+
+
+def _token_cost(price: Price, counts: Counts) -> float:
+    # The cache's tokens are a part of the input, so they add only the difference.
     parts = {"cache_read_tokens": price.cached, "cache_write_tokens": price.cache_write}
-    wholes = {"input_tokens": price.input, "output_tokens": price.output}
-    return wholes | {unit: dollars - price.input for unit, dollars in parts.items() if dollars is not None}
+    rates = {unit: dollars - price.input for unit, dollars in parts.items() if dollars is not None}
+    rates |= {"input_tokens": price.input, "output_tokens": price.output}
+    return max(sum(counts.get(unit, 0) * rate for unit, rate in rates.items()), 0) / 1e6
 
 
 @lru_cache(maxsize=MAX_CACHED)
@@ -157,7 +191,8 @@ def _list_price(
         price = model.calc_price(Usage(**usage), vendor, genai_request_timestamp=when, price_context=terms)
         return float(price.total_price)
 
-    has_token_price = model.get_prices(when, terms).input_mtok is not None or name.endswith(":free")
+    is_free = name.endswith(":free") or model.id == "moderation"
+    has_token_price = is_free or model.get_prices(when, terms).input_mtok is not None
     for usage in _usages(counts):
         with suppress(ValueError):
             usd = cost(usage)

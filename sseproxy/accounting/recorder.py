@@ -8,13 +8,13 @@ from contextlib import closing
 from pathlib import Path
 
 from sseproxy.accounting.limits import Use, has_budget, has_dollar_budget
-from sseproxy.accounting.prices import Prices
+from sseproxy.accounting.prices import Bill, Prices
 from sseproxy.accounting.writer import RowWriter
 from sseproxy.config import Config
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.forks import PerProcess
-from sseproxy.core.record import Attempt, Record, Tokens
+from sseproxy.core.record import Attempt, Record
 from sseproxy.monitoring.health import HealthTracker
 from sseproxy.monitoring.metrics import Metrics
 from sseproxy.routing.cooldowns import Cooldowns
@@ -73,17 +73,16 @@ class Recorder:
         if limits.requests_per_minute or has_budget(limits):
             self._writer.get().limits.admit(key, limits)
 
-    def reserve(self, request_id: str, key: str, limits: ClientKey, provider: str, model: str, most: Tokens) -> None:
-        """Once the body is known: sets aside what `most` would cost at this target, or raises a 429.
+    def reserve(
+        self, request_id: str, key: str, limits: ClientKey, most: Attempt, prices: Prices | None = None
+    ) -> None:
+        """Once the body is known: sets aside what the estimate of `most` would cost, or raises a 429.
 
         The request's record gives the reservation back.
         """
-        if not has_budget(limits):
-            return
-        tokens = bounded(most) or most
-        expected = Attempt(provider=provider, model=model, tokens=tokens)
-        usd = self._prices.cost_of(expected, time.time()) if has_dollar_budget(limits) else None
-        self._writer.get().limits.reserve(request_id, key, limits, Charge(tokens.input + tokens.output, usd or 0.0))
+        if has_budget(limits) and (tokens := bounded(most.estimate)):
+            bill = (prices or self._prices).bill_for(most, time.time()) if has_dollar_budget(limits) else Bill(0)
+            self._writer.get().limits.reserve(request_id, key, limits, Charge(tokens.input + tokens.output, *bill))
 
     def use_of(self, keys: Sequence[str]) -> dict[str, Use]:
         return self._writer.get().limits.use_of(keys)
@@ -91,12 +90,15 @@ class Recorder:
     def add_streams(self, change: int) -> None:
         self.metrics.add_streams(change)
 
-    def record(self, record: Record) -> Record:
-        """Returns the record with its costs, and never raises. Outside gunicorn, its row is written by then."""
+    def record(self, record: Record, prices: Prices | None = None) -> Record:
+        """Returns the record with its costs, and never raises. Outside gunicorn, its row is written by then.
+
+        `prices` are those that the request began with, since a reload may have renamed its provider.
+        """
         try:
-            writer, prices = self._writer.get(), self._prices
-            record = prices.priced(record)
-            row = row_of(record, prices.charge_for(record))
+            writer = self._writer.get()
+            record, unpriced_usd = (prices or self._prices).priced(record)
+            row = row_of(record, unpriced_usd)
             writer.limits.warn_of_unpriced(row)
             writer.health.add(record)
             writer.add(row)

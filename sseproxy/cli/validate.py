@@ -42,7 +42,7 @@ def _pricing(config: Config) -> Iterator[str]:
 
     vendors = get_snapshot().providers
     for name, provider in config.providers.items():
-        if provider.pricing and not find_provider_by_id(vendors, provider.pricing):
+        if provider.pricing and provider.pricing != "free" and not find_provider_by_id(vendors, provider.pricing):
             fix = nearest(provider.pricing, [each.id for each in vendors])
             yield f"providers.{name}.pricing: there are no list prices for {provider.pricing!r}; {fix}"
 

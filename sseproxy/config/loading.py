@@ -156,9 +156,16 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
         providers=providers,
         models={name: model_entry(name, value, providers) for name, value in entries("models")},
         keys={name: key_entry(name, table) for name, table in entries("keys")},
-        prices={name: typed(table, Price, f'prices."{name}"') for name, table in entries("prices")},
+        prices={name: _price_entry(name, table) for name, table in entries("prices")},
         folder=folder,
     )
+
+
+def _price_entry(name: str, value: Any) -> Price:
+    """A price for each call may stand alone. One for tokens needs both `input` and `output`."""
+    where = f'prices."{name}"'
+    table = as_table(value, where)
+    return typed({"input": 0, "output": 0, **table} if table.keys() == {"per_request"} else table, Price, where)
 
 
 def _is_base_url(url: str) -> bool:

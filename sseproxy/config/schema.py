@@ -31,6 +31,14 @@ class Price(Table, kw_only=True, frozen=True):
     per_request: Dollars = 0  # dollars for each call
 
 
+class Unpriced(Price, kw_only=True, frozen=True):
+    """What budgets are charged where no price is known. `per_request` is for a call that has no tokens."""
+
+    input: Dollars = 15
+    output: Dollars = 75
+    per_request: Dollars = 0.25
+
+
 class Server(Table, kw_only=True, frozen=True):
     host: str = "127.0.0.1"
     no_auth: bool = False
@@ -63,7 +71,7 @@ class Server(Table, kw_only=True, frozen=True):
     kept_answers_seconds: Seconds = 3600
     kept_answers_bytes: Count = 256 * MIB
     unread_timeout: Seconds = 120
-    unpriced: Price = Price(input=15, output=75, per_request=0.25)  # what budgets are charged where no price is known
+    unpriced: Unpriced = Unpriced()
     otlp_endpoint: str | None = None
     otlp_headers_env: dict[str, str] = {}
     otlp_service_name: str = "sseproxy"
@@ -101,7 +109,7 @@ class Provider(Quirks, kw_only=True, frozen=True):
     headers: dict[str, str] = {}
     headers_env: dict[str, str] = {}
     models: tuple[str, ...] = ()  # only for the model list
-    pricing: str | None = None  # the vendor whose list prices apply
+    pricing: str | None = None  # the vendor whose list prices apply, or "free"
 
     @property
     def key_names(self) -> tuple[str, ...]:

@@ -46,6 +46,7 @@ class Attempt(Struct, kw_only=True):
     resumed: bool = False  # it broke off after output, and a further attempt took over
     tokens: Tokens | None = None
     estimate: Tokens | None = None  # what a budget is charged if the provider may bill more than it reported
+    units: dict[str, float] = {}  # the gateway's own measures for other prices: calls, seconds, characters
     billing: Billing | None = None
     usd: float | None = None  # None if unknown
 
@@ -64,6 +65,7 @@ class Record(Struct, kw_only=True):
     operation: str = "generate"  # a name in operations/registry.py
     stream: bool = False
     key: str | None = None  # the owner: a key's name, or "user:NAME"
+    team: str | None = None  # the owner's
     model: str | None = None  # as the client asked for it
     target: str | None = None  # "provider/model" of the last attempt
     first_choice: str | None = None  # the provider that would have been tried first if nothing were cooling

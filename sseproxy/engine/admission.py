@@ -3,8 +3,10 @@
 from msgspec.structs import replace
 
 from sseproxy.accounting.limits import has_budget
+from sseproxy.accounting.prices import Prices
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.core.errors import CallerError
+from sseproxy.core.record import Attempt
 from sseproxy.engine.call import Call
 from sseproxy.engine.engine import Next
 from sseproxy.engine.reply import Reply
@@ -46,11 +48,13 @@ def check_model(router: Router, call: Call, next: Next) -> Reply:
     return next(call)
 
 
-def reserve_budget(recorder: Recorder, call: Call, next: Next) -> Reply:
+def reserve_budget(recorder: Recorder, prices: Prices, call: Call, next: Next) -> Reply:
     """Sets aside what the call may cost at its first target. Its record gives that back."""
     owner = call.owner
-    if owner.name and has_budget(owner.settings) and (most := call.operation.most_tokens(call.asked, call.client)):
+    if owner.name and has_budget(owner.settings):
         assert call.route
         target = call.route.targets[0]
-        recorder.reserve(call.id, owner.name, owner.settings, target.name, target.model, most)
+        tokens, units = call.operation.reservation(call.asked, call.client)
+        most = Attempt(provider=target.name, model=target.model, estimate=tokens, units=units)
+        recorder.reserve(call.id, owner.name, owner.settings, most, prices)
     return next(call)

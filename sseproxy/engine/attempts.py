@@ -18,7 +18,6 @@ from sseproxy.engine.recording import Outcome
 from sseproxy.engine.resume import after_cut, stream_for
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.routing.router import Route, Target
-from sseproxy.translate.estimate import prompt_tokens
 from sseproxy.upstream.reader import ResponseReader
 
 
@@ -139,7 +138,7 @@ class _Attempts:
         reader = ResponseReader(partial(outbound.send, self._backends.http))
         if call.capture:
             call.capture.provider_asked(outbound.plan, outbound.body, reader)
-        estimate = partial(call.operation.estimate, prompt_tokens(outbound.body))
+        estimate = call.operation.estimator(variation.asked, call.client, outbound.body, outbound.batches)
         return ProviderReply(reader, target, outbound.dropped, estimate), outbound.plan
 
     def _fault(self, error: ApiError, outcome: Outcome, variation: Variation) -> Fault:

@@ -1,6 +1,6 @@
 """One attempt's loop. It gives the gate what the gate cannot know: the provider's lines, and the time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 from time import monotonic
 
@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderError, bad_answer
-from sseproxy.core.record import Tokens
 from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.headers import request_id, retry_after
 from sseproxy.engine.recording import Outcome
@@ -16,6 +15,7 @@ from sseproxy.formats.failures import read_failure
 from sseproxy.framing.frame import Piece, joined
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.table import DONE, FINISHING, TABLE, WAITING
+from sseproxy.operations.tariffs import Estimate, Estimator, Progress
 from sseproxy.routing.router import Target
 from sseproxy.upstream.client import fell_silent
 from sseproxy.upstream.reader import ResponseReader
@@ -32,7 +32,7 @@ class ProviderReply(Struct, frozen=True):
     reader: ResponseReader
     target: Target | None = None  # None for a reply that the gateway did not ask for
     dropped: Sequence[str] = ()  # from the request
-    estimate: Callable[[Tokens | None, int, int], Tokens | None] | None = None  # from a report, events and their size
+    estimate: Estimator | None = None
 
 
 class Pump:
@@ -132,13 +132,18 @@ class Pump:
         elif gate.running:
             self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
 
-    def _estimate(self) -> Tokens | None:
+    def _estimate(self) -> Estimate:
         """For a call whose report is missing, or may be short."""
         gate = self.gate
-        is_reported = gate.tokens and gate.state in (FINISHING, DONE) and not gate.stopped_early
-        if is_reported or not (self.source.estimate and self._may_be_billed()):
-            return None
-        return self.source.estimate(gate.tokens, gate.outputs, gate.output_bytes)
+        progress = Progress(
+            reported=gate.tokens,
+            billing=gate.classifier.billing,
+            is_finished=gate.state in (FINISHING, DONE) and not gate.stopped_early,
+            may_be_billed=self._may_be_billed(),
+            events=gate.outputs,
+            size=gate.output_bytes,
+        )
+        return self.source.estimate(progress) if self.source.estimate else Estimate()
 
     def _may_be_billed(self) -> bool:
         """Unless the provider refused the call, or hung up without a word, it may have done the work."""

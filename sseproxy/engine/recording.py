@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from sseproxy.core.errors import ApiError, GatewayError
 from sseproxy.core.record import Attempt, Billing, Ending, Record, Tokens
 from sseproxy.engine.call import Call
+from sseproxy.operations.tariffs import Estimate
 from sseproxy.routing.router import Target
 
 MAX_RECORDED_TEXT = 500
@@ -24,7 +25,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     breakdown: str | None  # the reply passed through as complete, but its own stop reason says that it failed
     request_id: str | None
     tokens: Tokens | None
-    estimate: Tokens | None
+    estimate: Estimate
     billing: Billing | None
     began: float  # on the monotonic clock
     first_output_seconds: float | None
@@ -101,7 +102,8 @@ def _attempt(outcome: Outcome, target: Target, call: Call) -> Attempt:
         request_id=request_id,
         resumed=bool(outcome.resumed_by) and outcome.first_output_seconds is not None,
         tokens=outcome.tokens,
-        estimate=outcome.estimate,
+        estimate=outcome.estimate.tokens,
+        units=outcome.estimate.units,
         billing=outcome.billing if call.operation.is_billed else Billing(usd=0.0),
     )
 

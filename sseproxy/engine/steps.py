@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sseproxy.accounting.prices import Prices
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.core.record import Record
 from sseproxy.engine import admission
@@ -34,13 +35,13 @@ def gateway_engine(
     sinks: Sequence[Sink],
 ) -> Engine:
     config, stored = backends.config, StoredResponses(store, backends)
-    server = config.server
+    server, prices = config.server, Prices(config)
     steps: list[Step | None] = [
         slots.track,
         partial(report, sinks),
         answer_hook,
         partial(_trace, tracer),
-        partial(_record, recorder),
+        partial(_record, recorder, prices),
         partial(_capture, config.folder / server.captures) if server.captures else None,
         admission.check_head,
         partial(admission.check_limits, recorder),
@@ -52,16 +53,16 @@ def gateway_engine(
         stored.serve,
         reply_locally if server.local_replies else None,
         partial(_route, backends),
-        partial(admission.reserve_budget, recorder),
+        partial(admission.reserve_budget, recorder, prices),
     ]
     return Engine([step for step in steps if step], partial(from_targets, backends))
 
 
-def _record(recorder: Recorder, call: Call, next: Next) -> Reply:
+def _record(recorder: Recorder, prices: Prices, call: Call, next: Next) -> Reply:
     """Prices the record, and gives it to the ledger and the metrics. The outer steps get it with its costs."""
 
     def priced(record: Record) -> None:
-        reply.record = recorder.record(record)
+        reply.record = recorder.record(record, prices)
 
     reply = next(call)
     reply.on_record.append(priced)

@@ -27,6 +27,13 @@ from sseproxy.framing.frame import Frame
 class Files(Protocol):
     """Those that came with a multipart request."""
 
+    @property
+    def size(self) -> int:
+        """The bytes of them all."""
+
+    def read(self, start: int, size: int) -> bytes:
+        """Some of those bytes."""
+
     def form(self, fields: Json) -> Any:
         """A request body that holds them and these fields."""
 

@@ -9,6 +9,7 @@ from sseproxy.formats.interfaces import Classifier, ClientRequest, Destination, 
 from sseproxy.framing.frame import Frame, Shape
 from sseproxy.gate.converters import BodyForwarder, Converter, Rebuilder, ReplyPlan, StreamForwarder
 from sseproxy.operations.operation import Operation
+from sseproxy.operations.tariffs import Free, Text
 from sseproxy.providers.endpoints import Endpoint, endpoint_for
 from sseproxy.providers.profiles import profile_for
 from sseproxy.translate.bodies import Translation, for_provider, merged, neutral
@@ -20,9 +21,7 @@ _COUNT_FIELDS = ("input_tokens", "totalTokens", "inputTokens")  # Bedrock has th
 
 
 class Generate(Operation):
-    name = "generate"
     has_conversation = can_resume = True
-    writes_text = True
 
     def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
         """A request that has to be translated anyway goes in the format that suits the model best."""
@@ -58,9 +57,7 @@ class Generate(Operation):
 
 
 class Count(Operation):
-    name = "count"
     has_conversation = True
-    is_billed = False
 
     def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
         return for_provider(asked, client, upstream, to)
@@ -103,9 +100,7 @@ class _Recounter(BodyForwarder):
 
 
 class Compact(Operation):
-    name = "compact"
     has_conversation = summarizes = True
-    writes_text = True
 
     def body(self, asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
         return for_provider(asked, client, upstream, to)
@@ -114,10 +109,11 @@ class Compact(Operation):
 class StoredResponse(Operation):
     """A request about a response that the gateway has stored, or that a provider holds."""
 
-    names_model = needs_budget = is_billed = False
+    names_model = needs_budget = False
 
     def __init__(self, name: str, method: str, path: str) -> None:
-        self.name, self.method, self.path = name, method, path
+        super().__init__(name, Free)
+        self.method, self.path = method, path
 
     def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
         return endpoint_for(provider, model, client.wire.name)
@@ -136,7 +132,9 @@ class _AnyObject(Classifier):
         return Signal.LAST
 
 
-GENERATE = Generate()
+GENERATE = Generate("generate", Text)
+COUNT = Count("count", Free)
+COMPACT = Compact("compact", Text)
 GET_RESPONSE = StoredResponse("get_response", "GET", "/responses/<id:id>")
 DELETE_RESPONSE = StoredResponse("delete_response", "DELETE", "/responses/<id:id>")
 LIST_INPUT = StoredResponse("list_input", "GET", "/responses/<id:id>/input_items")

@@ -56,7 +56,7 @@ class OpenAIWanted(Wanted):
     def encoded(self, vector: list[float]) -> bytes:
         if self._encoding == "float":
             return super().encoded(vector)
-        return b'"%b"' % base64.b64encode(struct.pack(f"<{len(vector)}f", *vector))
+        return dumps(as_base64(vector))
 
     def answer(self, vectors: list[Raw], tokens: int) -> Json:
         data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)]
@@ -93,6 +93,10 @@ class GeminiWanted(Wanted):
 
 
 WANTED: dict[str | None, type[Wanted]] = {"openai": OpenAIWanted, "gemini": GeminiWanted}  # by `Wire.embeddings`
+
+
+def as_base64(vector: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
 def _input_texts(given: Any) -> list[str]:

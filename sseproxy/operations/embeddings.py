@@ -1,5 +1,6 @@
 """Embeddings. They pass through between formats that spell them alike, and are otherwise translated in batches."""
 
+import struct
 from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any
@@ -11,11 +12,13 @@ from sseproxy.core.errors import CallerError, bad_answer, bad_request
 from sseproxy.core.jsontext import Json, dumps, loads, without
 from sseproxy.core.record import Tokens
 from sseproxy.formats.failures import read_failure
-from sseproxy.formats.interfaces import Classifier, ClientRequest, Format, Signal, count
+from sseproxy.formats.interfaces import Classifier, ClientRequest, Format, Signal, count, plain
 from sseproxy.formats.sequencer import MISSHAPEN
-from sseproxy.gate.converters import ReplyPlan
-from sseproxy.operations.embedders import WANTED, Embedder, Wanted, embedder_for
+from sseproxy.framing.frame import Frame, Shape
+from sseproxy.gate.converters import BodyForwarder, Converter, ReplyPlan
+from sseproxy.operations.embedders import WANTED, Embedder, Wanted, as_base64, embedder_for
 from sseproxy.operations.operation import Batches, Operation
+from sseproxy.operations.tariffs import PromptOnly
 from sseproxy.providers.endpoints import Endpoint, without_region
 
 _TOKENS_HEADER = "x-amzn-bedrock-input-token-count"
@@ -43,7 +46,9 @@ class TranslatedEmbeddings(Batches):
                 raise bad_answer(f"sent {len(vectors)} embeddings for {expected} texts")
             for vector in vectors:
                 self._keep(vector)
-            self._tokens += self._embedder.tokens(data) or max(int(headers.get(_TOKENS_HEADER, 0)), 0)
+            if tokens := self._embedder.tokens(data) or max(int(headers.get(_TOKENS_HEADER, 0)), 0):
+                self._tokens += tokens
+                self.used[-1] = tokens
         except (*MISSHAPEN, OverflowError):
             raise bad_answer("sent embeddings that are cut short or not in its format") from None
 
@@ -75,8 +80,6 @@ def _split(texts: list[str], embedder: Embedder) -> Iterator[list[str]]:
 
 
 class Embed(Operation):
-    name = "embed"
-
     def may_replace(self, first: str, other: str) -> bool:
         """Another model's vectors mean something else. A router may put the maker's name before the model's."""
         shorter, longer = sorted((f"/{without_region(name.lower())}" for name in (first, other)), key=len)
@@ -101,6 +104,25 @@ class Embed(Operation):
     def classifier(self, plan: ReplyPlan) -> Classifier:
         is_translated = plan.client.wire.embeddings != plan.upstream.wire.embeddings
         return _Gathered(1) if is_translated else super().classifier(plan)
+
+    def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
+        return _Base64Forwarder if plain(plan.asked.fields.get("encoding_format")) == "base64" else BodyForwarder
+
+
+EMBED = Embed("embed", PromptOnly)
+
+
+class _Base64Forwarder(BodyForwarder):
+    """Some servers ignore `encoding_format`, and OpenAI's Node SDK would decode their numbers as base64."""
+
+    def end(self, frame: Frame | None, data: Json | None) -> bytes:
+        try:
+            in_floats = [each for each in (data or {}).get("data") or () if isinstance(each.get("embedding"), list)]
+            for each in in_floats:
+                each["embedding"] = as_base64(each["embedding"])
+        except (*MISSHAPEN, OverflowError, struct.error):
+            raise bad_answer("sent embeddings that are not in its format") from None
+        return dumps(data) if in_floats else super().end(frame, data)
 
 
 class _Gathered(Classifier):

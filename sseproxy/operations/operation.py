@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import ClassVar
 
 from sseproxy.config.schema import Provider
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.core.jsontext import Json
-from sseproxy.core.record import Tokens
 from sseproxy.formats.interfaces import Classifier, ClientRequest, Destination, Format, Signal
 from sseproxy.framing.frame import Shape
 from sseproxy.gate.converters import BodyForwarder, Converter, ReplyPlan
+from sseproxy.operations.tariffs import Estimate, Estimator, Free, Tariff, charged_for_batches
 from sseproxy.providers.endpoints import Endpoint, endpoint_for
 from sseproxy.translate.bodies import Translation
-from sseproxy.translate.estimate import DEFAULT_OUTPUT_TOKENS, estimated, prompt_tokens
+from sseproxy.translate.estimate import prompt_tokens
 
 
 class Batches(ABC):
@@ -22,6 +23,7 @@ class Batches(ABC):
     def __init__(self, url: str, bodies: list[bytes], dropped: list[str]) -> None:
         self.url, self.bodies, self.dropped = url, bodies, dropped
         self.size = 0  # the bytes of the answer so far
+        self.used: list[int] = []  # the tokens of each call that may be billed; estimated until its reply says
 
     @abstractmethod
     def add(self, reply: bytes, headers: Mapping[str, str]) -> None:
@@ -33,15 +35,20 @@ class Batches(ABC):
 
 
 class Operation:
-    name: str
     method: str = "POST"
     names_model: ClassVar[bool] = True
     has_conversation: ClassVar[bool] = False
     summarizes: ClassVar[bool] = False  # its answer takes the conversation's place
     can_resume: ClassVar[bool] = False  # a further attempt can take over after a cut
     needs_budget: ClassVar[bool] = True  # an owner whose budget is spent is refused
-    is_billed: ClassVar[bool] = True
-    writes_text: ClassVar[bool] = False  # so the size of its output says how many tokens that had
+
+    def __init__(self, name: str, tariff: type[Tariff]) -> None:
+        """There is no default tariff, so that no operation is free by oversight."""
+        self.name, self.tariff = name, tariff
+
+    @property
+    def is_billed(self) -> bool:
+        return self.tariff is not Free
 
     def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
         return endpoint_for(provider, model)
@@ -71,19 +78,16 @@ class Operation:
     def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
         return BodyForwarder
 
-    def most_tokens(self, asked: ClientRequest, client: Format) -> Tokens | None:
+    def reservation(self, asked: ClientRequest, client: Format) -> Estimate:
         """What a budget sets aside for the request."""
-        if not self.is_billed:
-            return None
-        prompt = sum(prompt_tokens(memoryview(value)) for value in asked.fields.values())
-        limit = (client.wire.output_limit(asked.fields) or DEFAULT_OUTPUT_TOKENS) if self.writes_text else 0
-        return Tokens(input=prompt, output=limit * max(asked.choices, 1))
+        prompt = sum(prompt_tokens(bytes(value)) for value in asked.fields.values())
+        return self.tariff(asked, client.wire, prompt).reserved()
 
-    def estimate(self, prompt: int, reported: Tokens | None, events: int, size: int) -> Tokens | None:
-        """What a budget is charged for an attempt that was not fully reported. See `estimated`."""
-        if not self.is_billed:
-            return None
-        return estimated(reported, prompt, *((events, size) if self.writes_text else (0, 0)))
+    def estimator(self, asked: ClientRequest, client: Format, body: bytes, batches: Batches | None) -> Estimator:
+        """Says what a budget is charged, beyond the provider's report, for the attempt that sends this."""
+        if batches:
+            return partial(charged_for_batches, batches.used)
+        return self.tariff(asked, client.wire, prompt_tokens(body)).charged
 
     def is_lacking(self, failure: ApiError, status: int | None) -> bool:
         """Whether the failure shows that the provider lacks the operation, and `stand_in` can answer in its place.

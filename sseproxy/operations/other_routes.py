@@ -12,6 +12,7 @@ from sseproxy.framing.bodies import RawDeframer
 from sseproxy.framing.frame import Frame, Shape, too_large
 from sseproxy.gate.converters import BodyForwarder, Converter, ReplyPlan, StreamForwarder, unreadable
 from sseproxy.operations.operation import Operation
+from sseproxy.operations.tariffs import Images, PromptOnly, Speech, Text, Transcript
 from sseproxy.providers.endpoints import ChatEndpoint, Endpoint
 
 
@@ -31,9 +32,6 @@ class _CompletionEndpoint(ChatEndpoint):
 
 
 class OtherRoute(Operation):
-    def __init__(self, name: str) -> None:
-        self.name = name
-
     def endpoint(self, asked: ClientRequest, client: Format, provider: Provider, model: str) -> Endpoint:
         default = super().endpoint(asked, client, provider, model)
         if not isinstance(default.format.wire, OpenAIWire):
@@ -55,8 +53,6 @@ class OtherRoute(Operation):
 
 
 class Complete(OtherRoute):
-    writes_text = True
-
     def classifier(self, plan: ReplyPlan) -> Classifier:
         return CompletionClassifier(plan.asked.choices)
 
@@ -64,7 +60,16 @@ class Complete(OtherRoute):
         return _CompletionEndpoint
 
 
-OTHER_ROUTES = [Complete(name) if name == "complete" else OtherRoute(name) for name in PATHS]
+OTHER_ROUTES = [
+    Complete("complete", Text),
+    OtherRoute("rerank", PromptOnly),
+    OtherRoute("moderate", PromptOnly),
+    OtherRoute("image", Images),
+    OtherRoute("image_edit", Images),
+    OtherRoute("speech", Speech),
+    OtherRoute("transcribe", Transcript),
+    OtherRoute("translate_audio", Transcript),
+]
 
 
 class _Unfolder(Converter):

@@ -1,21 +1,26 @@
 """Rough token counts. They answer a client's count or are charged to a budget, and are never reported as usage."""
 
 import re
-from math import ceil
+from math import ceil, inf
 
 from sseproxy.core.jsontext import as_text
 from sseproxy.core.model import Call, Media, Part, Request, Result
-from sseproxy.core.record import Tokens
 from sseproxy.translate.history import unpacked
 
 BYTES_PER_TOKEN = 4
 PER_MESSAGE = 4
 PER_ATTACHMENT = 1500  # about one large image or one page
 
-EVENT_FRAMING = 200  # bytes of a streamed event that are not its text
-DEFAULT_OUTPUT_TOKENS = 4096  # tokens, for a request that sets no limit
-_SAMPLE = 16384
-_BASE64 = re.compile(rb"[\w+/-]{256}")
+_STEP = 8192  # bytes between the places where a file is looked for; a smaller one may count as text
+_FILE_FIELD = re.compile(rb'"(?:data|url|image_url|file_data|bytes|result)"\s*:\s*\Z')
+_DATA_URL = re.compile(rb'data:[^",]{0,100},')
+
+# Bytes of base64 for each token, by how the file begins. Any other file may be text, and counts as that.
+_FILE_KINDS = (
+    (re.compile(rb"iVBORw0KGg|\\?/9j|R0lGOD|UklGR.{7}RUJQ"), inf),  # PNG, JPEG, GIF and WebP
+    (re.compile(rb"JVBERi"), 50),  # PDF
+    (re.compile(rb"UklGR|SUQz|\\?/[\\/]|T2dnUw|ZkxhQ|Rk9STQ|GkXf|AAAA.GZ0eX"), 500),  # audio and video
+)
 
 
 def estimate(request: Request) -> int:
@@ -26,23 +31,26 @@ def estimate(request: Request) -> int:
     return fixed + sum(PER_MESSAGE + sum(map(_part, message.parts)) for message in request.messages)
 
 
-def prompt_tokens(body: bytes | memoryview) -> int:
-    """Counts a body's tokens by its size. Base64 is found by sampling, and counts as attachments."""
-    is_media = [_is_base64(body, place) for place in range(0, len(body), _SAMPLE)]
-    attachments = sum(here and not before for before, here in zip([False, *is_media], is_media, strict=False))
-    return max(len(body) - _SAMPLE * sum(is_media), 0) // BYTES_PER_TOKEN + PER_ATTACHMENT * attachments
+def prompt_tokens(body: bytes) -> int:
+    """Counts a JSON body's tokens by its size. Base64 is a file only in a field for files, and elsewhere text."""
+    text_bytes, file_tokens = len(body), 0
+    done, place = 0, _STEP
+    while place < len(body) and (end := body.find(b'"', place)) > 0:
+        start = body.rfind(b'"', done, place) + 1
+        if start and (rate := _file_rate(body, start)):
+            text_bytes -= end - start
+            file_tokens += max(int((end - start) / rate), PER_ATTACHMENT)
+        done, place = end, end + _STEP
+    return text_bytes // BYTES_PER_TOKEN + file_tokens
 
 
-def estimated(reported: Tokens | None, prompt: int, events: int, size: int) -> Tokens:
-    """Estimates a call that the provider may bill but has not fully reported.
-
-    `events` counts the events that held output, and `size` their bytes. Each holds at least one token.
-    """
-    reported = reported or Tokens()
-    output = max(reported.output, events, (size - events * EVENT_FRAMING) // BYTES_PER_TOKEN)
-    return Tokens(
-        input=reported.input or prompt, output=output, cached=reported.cached, cache_write=reported.cache_write
-    )
+def _file_rate(body: bytes, start: int) -> float | None:
+    """Bytes for each token, if the JSON string that starts here is a file."""
+    if not _FILE_FIELD.search(body, max(start - 64, 0), start - 1):
+        return None
+    if prefix := _DATA_URL.match(body, start):
+        start = prefix.end()
+    return next((rate for beginning, rate in _FILE_KINDS if beginning.match(body, start)), None)
 
 
 def _part(part: Part) -> int:
@@ -55,9 +63,3 @@ def _part(part: Part) -> int:
 
 def _text(text: str) -> int:
     return ceil(len(text.encode(errors="surrogatepass")) / BYTES_PER_TOKEN)
-
-
-def _is_base64(body: bytes | memoryview, place: int) -> bool:
-    """Words that are joined with hyphens fit its alphabet too, but use far less of it."""
-    sample = _BASE64.match(body, place)
-    return bool(sample and len(set(sample[0])) >= 56)

@@ -12,10 +12,11 @@ from requests import Response
 from urllib3.exceptions import HTTPError
 from urllib3.fields import RequestField
 
-from sseproxy.core.errors import GatewayError, bad_answer
+from sseproxy.core.errors import ApiError, GatewayError, bad_answer
 from sseproxy.core.jsontext import Json, as_text
 from sseproxy.formats.interfaces import plain
 from sseproxy.operations.operation import Batches
+from sseproxy.translate.estimate import prompt_tokens
 from sseproxy.upstream.client import broken
 from sseproxy.upstream.connections import Lease
 from sseproxy.upstream.reader import READ_SIZE
@@ -37,6 +38,10 @@ class Upload:
         self._spool = SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115 (it lives as long as the request)
         self._files: list[_File] = []
         self._reading = threading.Lock()  # an attempt that was given up may still be sending
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self._files)
 
     def begin_file(self, name: str, filename: str, content_type: str | None) -> None:
         self._files.append(_File(_head(name, filename, content_type), self._spool.tell()))
@@ -105,8 +110,15 @@ def gathered(batches: Batches, post: Callable[[bytes], Response], lease: Lease, 
     """Posts each batch. Returns the first HTTP error, or else the joined answer under the last call's headers."""
     whole = Response()
     for body in batches.bodies:
-        response = post(body)
+        batches.used.append(prompt_tokens(body))
+        try:
+            response = post(body)
+        except ApiError as error:
+            if error.status != 504:  # a provider that is only slow still does the work
+                batches.used.pop()
+            raise
         if response.status_code >= 300:
+            batches.used.pop()
             return response
         with closing(response):
             batches.add(_content(response, limit), response.headers)

@@ -1,15 +1,12 @@
 """What an attempt is charged when the provider's report is late or missing, and who may name which model."""
 
 import threading
-from base64 import b64encode
-from random import Random
 
 import pytest
 
 from sseproxy.formats.interfaces import ClientRequest, fields_of
 from sseproxy.formats.registry import FORMATS
 from sseproxy.operations.registry import OPERATIONS
-from sseproxy.translate.estimate import prompt_tokens
 from tests.support import answers
 from tests.support.client import ask, send
 from tests.support.environment import made_up_key
@@ -47,15 +44,6 @@ def test_a_whole_answer_without_usage_is_estimated(provider, single):
     assert gateway.record().tokens is None and 50 <= gateway.record().attempts[0].estimate.output <= 55
 
 
-def test_an_image_does_not_count_by_its_size():
-    words = b"some words " * 4000
-    assert prompt_tokens(words) == len(words) // 4
-    assert prompt_tokens(words.replace(b" ", b"-")) == len(words) // 4
-    assert prompt_tokens(words + b64encode(Random(1).randbytes(3_000_000))) == pytest.approx(
-        len(words) // 4 + 1500, abs=4100
-    )
-
-
 @pytest.mark.parametrize("field", ["Model", "MODEL", "models", "model\u017f", "fallbacks"])
 def test_no_other_field_names_a_model_past_a_keys_list(provider, embed, field):
     gateway = embed({"p": provider.table("openai")}, keys={"team": {"key_env": "TEAM_KEY", "models": ["m"]}})
@@ -87,7 +75,7 @@ def test_azures_paths(provider, single, path, model):
 )
 def test_only_the_formats_own_limit_lowers_a_reservation(format, fields, reserved):
     asked = ClientRequest(fields=fields_of(answers.encode(fields), "body"))
-    assert OPERATIONS["generate"].most_tokens(asked, FORMATS[format]).output == reserved
+    assert OPERATIONS["generate"].reservation(asked, FORMATS[format]).tokens.output == reserved
 
 
 @pytest.mark.parametrize("field", ["model", "user"])

@@ -40,7 +40,7 @@ def record(model="m", provider="paid", ending="clean", tokens=TOKENS, **fields):
 
 
 def row(*arguments, usd=USD, **fields):
-    return row_of(record(*arguments, usd=usd, **fields), usd or 0)
+    return row_of(record(*arguments, usd=usd, charged_usd=usd or 0, **fields))
 
 
 def config(ledger, *, server=(), prices=(), **limits):
@@ -85,7 +85,7 @@ def metric(text, name, **labels):
 def admit(ops, request_id="request"):
     limits = ops._config.keys["team"]
     ops.admit("team", limits)
-    ops.reserve(request_id, "team", limits, "paid", "m", TOKENS)
+    ops.reserve(request_id, "team", limits, Attempt(provider="paid", model="m", estimate=TOKENS))
 
 
 def admitted(ops, tries, **fields):

@@ -63,9 +63,9 @@ def test_a_budget_of_nothing_admits_nothing(operations):
     assert admitted(operations(False, usd_per_month=0), 1) == 0
 
 
-def test_an_unpriced_model_spends_no_dollars_and_is_reported_once(operations, caplog):
+def test_an_unpriced_model_spends_dollars_and_is_reported_once(operations, caplog):
     ops = operations(False, usd_per_month=0.01, tokens_per_day=600)
-    assert admitted(ops, 9, provider="unpriced") == 5
+    assert admitted(ops, 9, provider="unpriced") == 4  # at $0.003 each
     assert caplog.text.count("'unpriced/m' has no price") == 1
 
 

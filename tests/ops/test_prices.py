@@ -143,7 +143,7 @@ def test_names_that_clients_choose_fill_no_cache():
         prices.cost_of(Attempt(provider="anthropic", model=f"claude-haiku-4-5-{number}", tokens=CACHED), NOW)
     prices.cost_of(Attempt(provider="anthropic", model="x" * 10**6, tokens=CACHED), NOW)
     assert remembered() == before and _find_model.cache_info().currsize == MAX_CACHED
-    assert sum(len(model) for _, model in prices._rate_by_target) < MAX_CACHED * 30
+    assert sum(len(model) for _, model in prices._price_by_target) < MAX_CACHED * 30
 
 
 @pytest.mark.parametrize(("audio", "usd"), [(100, 90 + 18 + 100 + 250), (900, 900 + 30 + 250), (5000, 300 + 250)])

@@ -28,7 +28,7 @@ def refusal(ops, request_id, most=TOKENS, key="team", **limits):
     settings = ClientKey(key_env="UNUSED", **limits)
     try:
         ops.admit(key, settings)
-        ops.reserve(request_id, key, settings, "paid", "m", most)
+        ops.reserve(request_id, key, settings, Attempt(provider="paid", model="m", estimate=most))
     except ApiError as error:
         return error
     return None

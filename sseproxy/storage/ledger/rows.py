@@ -21,6 +21,7 @@ class Charge(Struct, array_like=True, frozen=True):
 
     tokens: int
     usd: float
+    unpriced_usd: float = 0  # the part of `usd` that is at the rates of `unpriced`
 
 
 class Row(Struct, kw_only=True, array_like=True):
@@ -82,8 +83,7 @@ class Row(Struct, kw_only=True, array_like=True):
 Entry = tuple[int, Row]  # with its position in the ledger
 
 
-def row_of(record: Record, charged_usd: float) -> Row:
-    """`charged_usd` is the cost with estimates in it."""
+def row_of(record: Record, unpriced_usd: float = 0) -> Row:
     attempts = [_attempt(each) for each in record.attempts]
     tokens = _sum([each.tokens for each in attempts if each.tokens]) if attempts else bounded(record.tokens)
     charged_tokens = sum(used.input + used.output for each in attempts if (used := each.estimate or each.tokens))
@@ -110,15 +110,20 @@ def row_of(record: Record, charged_usd: float) -> Row:
         cached_tokens=tokens.cached if tokens else None,
         cache_write_tokens=tokens.cache_write if tokens else None,
         reasoning_tokens=tokens.reasoning if tokens else None,
-        tokens_partial=record.tokens_partial or any(each.estimate for each in attempts),
+        tokens_partial=record.tokens_partial or any(map(lacks_usage, attempts)),
         usd=record.usd,
         first_output_seconds=record.first_output_seconds,
         seconds=record.seconds,
         tags={printable(name): printable(value, MAX_ID) for name, value in record.tags.items()},
         user=record.user and printable(record.user, MAX_ID),
         caller_request_id=record.caller_request_id and printable(record.caller_request_id, MAX_ID),
-        charged=Charge(charged_tokens, charged_usd),
+        charged=Charge(charged_tokens, record.charged_usd, unpriced_usd),
     )
+
+
+def lacks_usage(attempt: Attempt) -> bool:
+    """Whether the provider may bill more than the attempt shows. A price by the call or second needs no tokens."""
+    return attempt.estimate is not None and (attempt.usd is None or attempt.tokens is not None)
 
 
 def counts(tokens: Tokens | None) -> tuple[int, ...]:

@@ -96,6 +96,12 @@ def on_meters(key: str, moment: float, charge: Charge) -> Iterator[tuple[Meter, 
     return zip(meters_of(key, moment), (charge.usd, charge.usd, charge.tokens), strict=True)
 
 
+def unpriced_part(meter: Meter) -> Meter:
+    """The meter of what a meter of dollars was charged at the rates of `unpriced`."""
+    period, key = meter
+    return f"{period}?", key
+
+
 def tally(rows: Iterable[Row]) -> dict[Bucket, Totals]:
     """What the rows add to each bucket."""
     parts: defaultdict[Bucket, list[tuple[float, ...]]] = defaultdict(list)
@@ -155,6 +161,10 @@ def metered(rows: Iterable[Row]) -> dict[Meter, float]:
         if row.key is not None and row.charged:
             for meter, amount in on_meters(row.key, row.started_at, row.charged):
                 amounts[meter] += amount
+            if row.charged.unpriced_usd:
+                meters = meters_of(row.key, row.started_at)
+                for meter in meters.usd_per_month, meters.usd_per_day:
+                    amounts[unpriced_part(meter)] += row.charged.unpriced_usd
     return amounts
 
 
