@@ -39,6 +39,7 @@ class Backends:
         self.config, self.cooldowns = config, cooldowns
         self.router = Router(config, cooldowns)
         self.lessons = Lessons()
+        self.reason_givers: set[tuple[str, str]] = set()  # each provider and model that has said why it stopped
         self.keyring = Keyring(config)
         self.http = HttpClient(
             [provider.base_url for provider in config.providers.values()],
