@@ -1,6 +1,6 @@
 """An LLM gateway whose answers end the way the client expects, exactly once.
 
-What this module exports is the public API. Everything else is private.
+What this module, `sseproxy.flask` and `sseproxy.testing` export is the public API. Everything else is private.
 """
 
 from importlib import import_module
@@ -19,10 +19,16 @@ _ON_FIRST_USE = {
     "User": "access",
     "Incoming": "hooks",
     "Refused": "hooks",
+    "Answer": "answers",
+    "ToolCall": "answers",
+    "Failed": "direct",
+    "Result": "direct",
 }
 
 if TYPE_CHECKING:
     from sseproxy.web.access import User
+    from sseproxy.web.answers import Answer, ToolCall
+    from sseproxy.web.direct import Failed, Result
     from sseproxy.web.gateway import Gateway
     from sseproxy.web.hooks import Incoming, Refused
     from sseproxy.web.program import create_app
@@ -39,12 +45,16 @@ else:
 
 
 __all__ = [
+    "Answer",
     "Config",
     "ConfigError",
+    "Failed",
     "Gateway",
     "Incoming",
     "Record",
     "Refused",
+    "Result",
+    "ToolCall",
     "User",
     "__version__",
     "create_app",

@@ -24,6 +24,10 @@ from sseproxy.web.hooks import aborts_as_refusals
 MAX_NAME = 190  # characters of a user's name; the ledger keeps 200 of an owner's
 ADD_A_KEY = 'add a client key (sseproxy keys add NAME, or [keys.NAME] with key_env = "VARIABLE"), or set no_auth = true'
 
+# These are keys of the WSGI environment. No header can set them, since a header's key begins with HTTP_.
+GIVEN_OWNER = "sseproxy.owner"  # of a call from the program itself
+BLUEPRINT = "sseproxy.blueprint"  # the kinds of route that the Flask blueprint which took the request serves
+
 _KEY_HEADERS = ("HTTP_X_API_KEY", "HTTP_X_GOOG_API_KEY", "HTTP_API_KEY")
 _FORWARDING = frozenset(
     f"HTTP_{name}"
@@ -34,6 +38,7 @@ _NOBODY = Owner()
 _ONLY_OWNER = Owner(is_alone=True, settings=ClientKey(key_env="", admin=True))
 _ONLY_OWNER_IN_A_VIEW = Owner(is_alone=True)
 _ANONYMOUS = Owner(is_anonymous=True)
+_PROGRAM = Owner(name="(program)")  # with a name, it shares nothing that is stored with callers who have no key
 
 log = logging.getLogger("sseproxy")
 
@@ -79,8 +84,18 @@ class User:
     def __repr__(self) -> str:
         return f"User({self.name!r})"
 
+    def _as_owner(self) -> Owner:
+        return Owner(name=self._key.name, settings=self._key.settings, user=self.name)
+
 
 Identify = Callable[[Request], User | None]
+GivenOwner = User | Request | None  # a user, whoever sent that request, or the program itself
+
+
+def checked_user(user: object) -> User | None:
+    if user is None or isinstance(user, User):
+        return user
+    raise TypeError(f"user must be a sseproxy.User or None, not {type(user).__name__}")
 
 
 class Access:
@@ -91,18 +106,26 @@ class Access:
     def check(self, request: Request, who: Who, *, in_view: bool) -> tuple[Owner, ApiError | None]:
         """The request's owner as far as it is known, and why it may not use such a route."""
         owner = _NOBODY
+        if who not in request.environ.get(BLUEPRINT, (who,)):
+            return owner, CallerError(404, f"There is no route {request.method} {request.path[:200]}.")
         if who is Who.ANYONE:
             return owner, None
+        given: GivenOwner = request.environ.get(GIVEN_OWNER, request)
         try:
-            if user := self._user(request):
-                owner = Owner(name=user._key.name, settings=user._key.settings, user=user.name)
-                self._check_origin_of_user(request)
+            if given is None:
+                owner = _PROGRAM
+            elif isinstance(given, User):
+                owner = given._as_owner()
+                _check_state(given._key, "This user's access")
+            elif user := self._user(given):
+                owner = user._as_owner()
+                self._check_origin_of_user(given)
                 _check_state(user._key, "This user's access")
-            elif key := self._key(request, from_browser=who is Who.ADMIN):
+            elif key := self._key(given, from_browser=who is Who.ADMIN):
                 owner = Owner(name=key.name, settings=key.settings)
                 _check_state(key, "The API key")
             else:
-                owner = self._keyless_owner(request, in_view)
+                owner = self._keyless_owner(given, in_view)
             if who is Who.ADMIN and not owner.settings.admin:
                 raise _no_admin(owner)
         except ApiError as refusal:
@@ -150,9 +173,14 @@ class Access:
         raise _unauthorized("The API key is not valid." if offered else "An API key is needed.")
 
     def _keyless_owner(self, request: Request, in_view: bool) -> Owner:
-        """A view has let its caller in. Elsewhere, being on this machine is the permission."""
+        """A program's own view has let its caller in. A blueprint may have been registered with no guard at all."""
+        if not in_view or BLUEPRINT in request.environ:
+            self._check_is_local(request)
         if in_view:
             return _ONLY_OWNER_IN_A_VIEW if self._server.no_auth else _ANONYMOUS
+        return _ONLY_OWNER
+
+    def _check_is_local(self, request: Request) -> None:
         environ = request.environ
         host_is_local = is_loopback(_host_name(environ.get("HTTP_HOST", "")))
         # Any site can point its own name at this machine, so only a page at a loopback name counts as our own.
@@ -164,7 +192,6 @@ class Access:
             ways_in = f"give the Gateway an `identify` function, {ADD_A_KEY}"
             message = f"With no keys, only callers on this machine are answered. To let others in, {ways_in}."
             raise CallerError(403, message)
-        return _ONLY_OWNER
 
     def _check_origin_of_user(self, request: Request) -> None:
         """`identify` may have read a cookie, which a browser also sends for another site's page."""

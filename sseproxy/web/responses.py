@@ -18,9 +18,11 @@ from sseproxy.engine.reply import CLIENT_LEFT, Reply
 from sseproxy.formats.interfaces import Format
 from sseproxy.server.host import client_socket, has_left, reset_unless_whole
 
+HAS_LEFT = "sseproxy.has_left"  # in the environment of a call from the program itself, which has no socket to watch
+
 
 def as_response(reply: Reply) -> Response:
-    return Response(status=CLIENT_LEFT) if reply.status is None else _ReplyResponse(reply)
+    return Response(status=CLIENT_LEFT) if reply.status is None else ReplyResponse(reply)
 
 
 def json_response(body: Json, headers: dict[str, str] | None = None) -> Response:
@@ -36,19 +38,20 @@ def for_framework(response: Response, request: Request) -> Response:
     """Flask changes a response's class, and never closes one that `after_request` replaces or fails on."""
     if response.is_sequence:
         return response
-    body = _ClosingBody(response.get_app_iter(request.environ), response.close)
+    body = ClosingBody(response.get_app_iter(request.environ), response.close)
     return Response(body, response.status, response.headers)
 
 
 def watch_client(caller: Caller, environ: WSGIEnvironment, send_timeout: float) -> None:
+    caller.has_left = caller.has_left or environ.get(HAS_LEFT)
     if not caller.has_left and (sock := client_socket(environ, send_timeout)):
         caller.has_left = partial(has_left, sock)
 
 
-class _ReplyResponse(Response):
+class ReplyResponse(Response):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply.writes, reply.status, reply.headers)
-        self._call, self._writes = reply.call, reply.writes
+        self.reply, self._call, self._writes = reply, reply.call, reply.writes
         self.call_on_close(reply.close)
 
     def get_wsgi_headers(self, environ: WSGIEnvironment) -> Headers:
@@ -60,10 +63,10 @@ class _ReplyResponse(Response):
         watch_client(self._call.caller, environ, self._call.server.send_timeout)
         if self.response is not self._writes or environ["REQUEST_METHOD"] == "HEAD":
             return super().get_app_iter(environ)
-        return _ClosingBody(reset_unless_whole(environ, self._writes), self.close)
+        return ClosingBody(reset_unless_whole(environ, self._writes), self.close)
 
 
-class _ClosingBody(chain[bytes]):
+class ClosingBody(chain[bytes]):
     """Closes when it is told to, or when it is dropped: Flask and Werkzeug's server do not always tell.
 
     As a `chain` it is its own iterator, so it lives while it is read, and adds no Python call to each write.
