@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import click
 
 from sseproxy import Config, Gateway
-from sseproxy.cli.demo.provider import FAULTS, scripted_provider
+from sseproxy.cli.demo.provider import FAULTS, FaultyProvider
 from sseproxy.cli.probe.fetch import Answer, Case, Endpoint
 from sseproxy.cli.probe.judge import Verdict, judge, parse
 from sseproxy.core.record import Record
@@ -24,7 +24,7 @@ from sseproxy.web.threaded import serving
 
 _SHOWN_FIELDS = ("error", "content", "text", "finish_reason", "stop_reason", "role")
 
-_BASE_PATHS = {"openai": "/v1", "responses": "/v1", "anthropic": "", "gemini": ""}
+_FORMATS = ("openai", "responses", "anthropic", "gemini")
 _IN_ASCII = str.maketrans("│─┼…✓✗", "|-+~vx")
 
 
@@ -100,18 +100,14 @@ def stay_up(port: int) -> None:
 def _gateway(on_complete: Callable[[Record], None], port: int = 0) -> Iterator[tuple[str, str]]:
     """Yields the URLs of the provider and of the gateway."""
     os.environ["no_proxy"] = "*"  # the gateway would otherwise reach the provider through the user's proxy
-    with serving(scripted_provider) as provider_port:
-        provider_url = f"http://127.0.0.1:{provider_port}"
-        providers = {
-            f"scripted-{format}": {"format": format, "base_url": provider_url + path}
-            for format, path in _BASE_PATHS.items()
-        }
+    with FaultyProvider() as provider:
+        providers = {f"scripted-{format}": provider.table(format) for format in _FORMATS}
         models = {"claude-*": "scripted-anthropic/*", "gemini-*": "scripted-gemini/*", "*": "scripted-openai/*"}
         continued = {f"{name}/cut-once": {"targets": f"{name}/cut-once", "on_cut": "continue"} for name in providers}
         continued["cut-once"] = continued["scripted-openai/cut-once"]
         config = Config.from_dict({"server": {"ledger": False}, "providers": providers, "models": continued | models})
         with serving(Gateway(config, on_complete=on_complete), port=port) as gateway_port:
-            yield provider_url, f"http://127.0.0.1:{gateway_port}"
+            yield provider.url, f"http://127.0.0.1:{gateway_port}"
 
 
 def _ending(record: Record) -> str:
@@ -178,7 +174,7 @@ def _shortened(part: str) -> str:
         return part.partition("\n")[0]
     prefix, brace, rest = part.partition("{")
     fields = dict(_text_fields(parse(brace + rest)))
-    name = next((name for name in _SHOWN_FIELDS if name in fields), None)
+    name = next((name for name in _SHOWN_FIELDS if fields.get(name)), None)
     return f'{prefix}{{…"{name}": {json.dumps(fields[name])}…}}' if name else part
 
 
