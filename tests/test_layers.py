@@ -14,9 +14,9 @@ from tests.support.serve import run_python
 
 PACKAGE = ROOT / "sseproxy"
 LAYERS = [  # a part may import those of its own line and of the lines below
-    "__main__",
+    "__main__ flask",
     "cli",
-    "__init__ flask testing web",
+    "__init__ testing web",
     "engine",
     "accounting",
     "monitoring",
@@ -92,7 +92,8 @@ def test_only_upstream_calls_providers():
 
 
 def test_only_the_web_layer_knows_werkzeug():
-    assert users_of("werkzeug") - {"cli"} == {"web"}  # the demo has a provider of its own
+    assert users_of("werkzeug") - {"cli", "flask", "testing"} == {"web"}  # the demo adds faults to the fake provider
+    assert users_of("flask") == {"flask"}
 
 
 def test_only_the_server_package_knows_gunicorn():
@@ -100,7 +101,7 @@ def test_only_the_server_package_knows_gunicorn():
 
 
 def test_no_module_is_loose_and_no_package_hides_code():
-    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py"}
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py", "flask.py", "testing.py"}
     for path in PACKAGE.glob("*/**/__init__.py"):
         nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         assert not any(isinstance(node, ast.ClassDef | ast.FunctionDef) for node in nodes), path
@@ -124,8 +125,8 @@ def test_nothing_is_async():
 
 
 def test_the_public_names():
-    classes = ["Config", "ConfigError", "Gateway", "Incoming", "Record", "Refused", "User"]
-    assert sseproxy.__all__ == [*classes, "__version__", "create_app", "relay"]
+    classes = "Answer Config ConfigError Failed Gateway Incoming Record Refused Result ToolCall User"
+    assert sseproxy.__all__ == [*classes.split(), "__version__", "create_app", "relay"]
 
 
 def test_commands_that_serve_nothing_load_no_web_library(tmp_path):
