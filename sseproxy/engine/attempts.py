@@ -72,11 +72,12 @@ class _Failure(NamedTuple):
 
 def from_targets(backends: Backends, call: Call) -> Answer:
     assert call.route
-    return Answer(call, stream_for(call, call.route), _Attempts(backends, call, call.route).run)
+    return Answer(call, stream_for(call, call.route), Attempts(backends, call, call.route).run)
 
 
-class _Attempts:
-    def __init__(self, backends: Backends, call: Call, route: Route) -> None:
+class Attempts:
+    def __init__(self, backends: Backends, call: Call, route: Route, cut: Outcome | None = None) -> None:
+        """`cut` is given for an answer that another worker began."""
         self._backends, self._call = backends, call
         self._waiting = deque(route.targets)  # the first is the one that is being asked
         self._passed: list[Target] = []  # these get another turn after a cut
@@ -84,8 +85,8 @@ class _Attempts:
         self._resumes_left = route.max_resumes
         self._may_prefill = True
         self._hints: Hints | None = None  # what the target that is being asked has refused
-        self._cut: Outcome | None = None  # the first attempt that broke off after output
-        self._error: ApiError | None = None  # what the client is told if no attempt ends whole
+        self._cut = cut  # the first attempt that broke off after output
+        self._error = cut.error if cut else None  # what the client is told if no attempt ends whole
 
     def run(self, answer: Answer) -> Iterator[bytes]:
         while self._waiting:

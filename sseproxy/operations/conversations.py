@@ -107,7 +107,7 @@ class Compact(Operation):
 
 
 class StoredResponse(Operation):
-    """A request about a response that the gateway has stored, or that a provider holds."""
+    """A request about a response or an answer that the gateway has stored, or that a provider holds."""
 
     names_model = needs_budget = False
 
@@ -119,14 +119,21 @@ class StoredResponse(Operation):
         return endpoint_for(provider, model, client.wire.name)
 
     def classifier(self, plan: ReplyPlan) -> Classifier:
-        return _AnyObject(1)
+        return _AnyObject(plan)
+
+    def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
+        return GENERATE.converter(plan, shape) if plan.asked.stream else BodyForwarder
 
 
 class _AnyObject(Classifier):
     """A stored response may be one that failed, and its usage was counted when it was made."""
 
+    def __init__(self, plan: ReplyPlan) -> None:
+        super().__init__(1)
+        self._events = plan.upstream.classifier(1) if plan.asked.stream else None
+
     def frame(self, data: Json) -> Signal:
-        return Signal.ERROR
+        return self._events.frame(data) if self._events else Signal.ERROR
 
     def body(self, data: Json) -> Signal:
         return Signal.LAST
@@ -138,4 +145,9 @@ COMPACT = Compact("compact", Text)
 GET_RESPONSE = StoredResponse("get_response", "GET", "/responses/<id:id>")
 DELETE_RESPONSE = StoredResponse("delete_response", "DELETE", "/responses/<id:id>")
 LIST_INPUT = StoredResponse("list_input", "GET", "/responses/<id:id>/input_items")
-STORED_OPERATIONS = (GET_RESPONSE, DELETE_RESPONSE, LIST_INPUT)
+CANCEL_RESPONSE = StoredResponse("cancel_response", "POST", "/responses/<id:id>/cancel")
+STORED_OPERATIONS = (GET_RESPONSE, DELETE_RESPONSE, LIST_INPUT, CANCEL_RESPONSE)
+REJOIN = StoredResponse("rejoin", "GET", "/answers/<text:name>")
+DELETE_ANSWER = StoredResponse("delete_answer", "DELETE", "/answers/<text:name>")
+CACHED = StoredResponse("cached", "POST", "")  # it has no route; a request to generate turns out to be one
+KEPT_OPERATIONS = (REJOIN, DELETE_ANSWER, CACHED)
