@@ -14,7 +14,7 @@ import click
 import msgspec
 from msgspec.structs import asdict, replace
 
-from sseproxy.cli.options import config_option, config_path
+from sseproxy.cli.options import app_config, config_option, config_path
 from sseproxy.config import Config
 from sseproxy.config.keys import Key, key_entry
 from sseproxy.config.loading import outline, unmatched
@@ -123,7 +123,9 @@ def list_(path: str | None, as_json: bool) -> None:
 @contextmanager
 def _opened(path: str | None, changing: str | None = None) -> Iterator[tuple[KeyStore, Config]]:
     try:
-        config = outline(path := config_path(path))
+        app = app_config(path)
+        path = "SSEPROXY" if app else config_path(path)
+        config = app or outline(path)
         if changing in config.keys:
             raise ConfigError(f"{path}: keys.{changing} is set there; change that file and reload, or use another name")
         if (ledger := locate(config.server.as_program(), config.folder, config.secrets)) is None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 DEFAULT_FILE = "sseproxy.toml"
+APP_CONFIG = "sseproxy.config"  # `flask sseproxy` leaves its app's configuration in click's context
 
 config_option = click.option(
     "--config", "path", metavar="FILE", help=f"By default $SSEPROXY_CONFIG, then ./{DEFAULT_FILE}."
@@ -20,13 +21,18 @@ def config_path(given: str | None) -> str | None:
 
 
 if TYPE_CHECKING:
+    from sseproxy.config import Config
     from sseproxy.storage.ledger.interface import Ledger
     from sseproxy.storage.location import Location
 
-ledger_config_option = click.option(
-    "--config", metavar="FILE", envvar="SSEPROXY_CONFIG", help="Read the ledger that this file names."
-)
+ledger_config_option = click.option("--config", metavar="FILE", help="Read the ledger that this file names.")
 ledger_option = click.option("--ledger", metavar="FILE|URL", help="Read this ledger instead.")
+
+
+def app_config(given: str | None) -> "Config | None":
+    """That of the Flask app which runs the command, unless the command names a file."""
+    context = click.get_current_context(silent=True)
+    return context.meta.get(APP_CONFIG) if context and not given else None
 
 
 @contextmanager
@@ -52,7 +58,11 @@ def locate_ledger(config: str | None, ledger: str | None) -> "Location":
     from sseproxy.core.errors import ConfigError
     from sseproxy.storage.location import locate
 
-    config = config or (None if ledger else config_path(None))
+    if (app := app_config(config)) and ledger is None:
+        if (location := locate(app.server, app.folder, app.secrets)) is None:
+            raise ConfigError("SSEPROXY: server.ledger is false, so nothing is recorded")
+        return location
+    config = config or (os.environ.get("SSEPROXY_CONFIG") if ledger else config_path(None))
     folder = Path(config).absolute().parent if config else Path.cwd()
     try:
         server = typed(read_toml(config).get("server", {}), Server, "server") if config else Server()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from sseproxy.cli.options import DEFAULT_FILE, config_option, config_path
+from sseproxy.cli.options import DEFAULT_FILE, app_config, config_option, config_path
 from sseproxy.config import Config
 from sseproxy.config.keys import Key
 from sseproxy.config.loading import outline, overlap, unmatched
@@ -22,14 +22,15 @@ from sseproxy.storage.location import StoreError, locate
 @click.option("--file-only", is_flag=True, help="Leave out what depends on this machine: variables, paths and keys.")
 def validate(path: str | None, file_only: bool) -> None:
     """Check a configuration without serving. Exits with 1 if anything is wrong."""
-    path = config_path(path) or DEFAULT_FILE
+    app = app_config(path)
+    path = "SSEPROXY" if app else config_path(path) or DEFAULT_FILE
     try:
-        config = outline(path)
+        config = app or outline(path)
         problems = [*_pricing(config), *_prices(config), *_keys(config)]
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
     if not file_only:
-        problems += _on_this_machine(path)
+        problems += _on_this_machine(path, app)
     for problem in problems:
         click.echo(f"{path}: {problem}", err=True)
     if problems:
@@ -59,13 +60,13 @@ def _keys(config: Config) -> Iterator[str]:
         yield from (f"keys.{name}.models: {each}" for each in unmatched(settings.models, config))
 
 
-def _on_this_machine(path: str) -> Iterator[str]:
+def _on_this_machine(path: str, app: Config | None) -> Iterator[str]:
     """Nothing is written, and no provider is called."""
     from sseproxy.web.access import check_host
     from sseproxy.web.program import Program
 
     try:
-        config = Config.from_file(path)
+        config = app or Config.from_file(path)
         Program(config)
         check_host(config)
         ledger = locate(config.server.as_program(), config.folder, config.secrets)
