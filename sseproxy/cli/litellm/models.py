@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, get_args
 
-from sseproxy.cli.litellm.providers import provider_table, timeouts, vendor_of
+from sseproxy.cli.litellm.providers import UNKNOWN_ADDRESS, Destination, SharedSettings, timeout
 from sseproxy.cli.litellm.reader import Section
 from sseproxy.config.loading import provider_entry
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.jsontext import Json, as_text, present
-from sseproxy.core.profile import matches
+from sseproxy.core.profile import Effort, matches
 
 SHARES = ("weight", "rpm", "tpm")  # LiteLLM spreads by the first of these that is set
 
@@ -27,10 +27,10 @@ Chains = dict[str, list[str]]  # the names to try after a name; "*" stands for a
 
 def convert(root: Section) -> dict[str, Json]:
     router, library, general = map(root.section, ("router_settings", "litellm_settings", "general_settings"))
-    deployments = Deployments(root)
+    deployments = Deployments(root, SharedSettings(router, library))
     if router.values.get("routing_strategy") == "simple-shuffle":  # which is what weights do
         del router.values["routing_strategy"]
-    server = timeouts(library, "request_timeout") | timeouts(router, "timeout")
+    server = timeout(library, "request_timeout") | timeout(router, "timeout")
     if library.take("json_logs", bool, "true or false"):
         server["log_format"] = "json"
     return {
@@ -43,7 +43,7 @@ def convert(root: Section) -> dict[str, Json]:
 
 
 def _keys(general: Section) -> Json:
-    if not (key := general.secret("master_key")):
+    if not (key := general.secret("master_key") or general.reader.first_set("LITELLM_MASTER_KEY")):
         general.note("master_key", "is not set, so only this machine is answered until you run `sseproxy keys add`")
         return {}
     return {
@@ -54,14 +54,16 @@ def _keys(general: Section) -> Json:
 @dataclass
 class Deployment:
     target: str
-    order: float
-    shares: dict[str, float]
+    order: float = 0
+    shares: dict[str, float] = field(default_factory=dict)
+    defaults: Json = field(default_factory=dict)  # for requests that have none, under our names
 
 
 class Deployments:
     """Reads `model_list`. Each entry becomes a target, and those with one login and address share a provider."""
 
-    def __init__(self, root: Section) -> None:
+    def __init__(self, root: Section, shared: SharedSettings) -> None:
+        self._shared = shared
         self.providers: dict[str, Json] = {}
         self.prices: dict[str, Json] = {}
         self.groups: dict[str, list[Deployment]] = {}  # by the name that clients ask for
@@ -78,29 +80,42 @@ class Deployments:
             except ConfigError as error:
                 entry.reader.note(f"{entry.place} ({name or 'no name'})", f"LEFT OUT: {error}")
                 entry.values = params.values = model_info.values = {}
+        for name, entry in entries:
+            if self._would_stray(name):
+                provider = self._provider("left-out", {"format": "openai", "base_url": UNKNOWN_ADDRESS})
+                self.groups[name] = [Deployment(f"{provider}/model")]
+                entry.reader.note(f"{entry.place} ({name})", "given a dead address, or another vendor would get it")
+
+    def _would_stray(self, name: str) -> bool:
+        """Says whether a name that was left out would be taken by a pattern, or by a provider of the same name."""
+        if not name or name in self.groups or name.removesuffix("/*") in self.whole_providers:
+            return False
+        patterns = [each for each in self.groups if "*" in each]
+        return matches(name, patterns) or ("/" in name and name.partition("/")[0] in self.providers)
 
     def _add(self, name: str, entry: Section, params: Section, model_info: Section) -> None:
         if credential := params.text("litellm_credential_name"):
             if credential not in self._credentials:
                 raise ConfigError("its credential is not under credential_list")
             params.values = self._credentials[credential] | params.values
-        vendor, model = vendor_of(params.text("model") or "", params.text("custom_llm_provider"))
-        if not (name and model):
+        if not (name and params.first_given("model")):
             raise ConfigError("it needs a model_name, and a model under litellm_params")
-        if not vendor:
-            raise ConfigError(
-                f"the vendor of {model!r} is not known here; if it speaks one of our formats, add it by hand"
-            )
-        suggested, table = provider_table(vendor, params)
+        destination = Destination(params, self._shared)
+        suggested, table, model = destination.name, destination.table, destination.model
+        if not model:
+            raise ConfigError("its model has no name after the prefix")
         provider_entry(suggested, table)
         if model == "*" and name.endswith("/*") and name.count("/") == 1:
             return self._add_whole_provider(name.removesuffix("/*"), table)
-        if "*" in model and (model not in ("*", name) or "/" in name):
-            raise ConfigError("a * on the right can stand only for the whole name that was asked for")
+        if "*" in model and (model != name or "/" in name):  # LiteLLM fills in only what the * on the left matched
+            raise ConfigError(
+                "a * on the right can stand only for the whole name; write the same pattern on both sides"
+            )
         target = f"{self._provider(suggested, table)}/{'*' if '*' in model else model}"
         order = params.number("order")
         shares = {share: value for share in SHARES if (value := _share(share, params, entry)) is not None}
-        self.groups.setdefault(name, []).append(Deployment(target, float("inf") if order is None else order, shares))
+        deployment = Deployment(target, float("inf") if order is None else order, shares, _defaults(params))
+        self.groups.setdefault(name, []).append(deployment)
         self._add_price(target, params, model_info)
         return None
 
@@ -138,6 +153,17 @@ def _credential(entry: Section) -> tuple[str | None, Json]:
     return entry.text("credential_name"), entry.take("credential_values", dict, "a mapping") or {}
 
 
+def _defaults(params: Section) -> Json:
+    effort = params.text("reasoning_effort")
+    if effort not in (None, *get_args(Effort)):
+        params.note("reasoning_effort", f"left out, since it is not one of {', '.join(get_args(Effort))}")
+        effort = None
+    limit = params.number(params.first_given("max_completion_tokens") or "max_tokens")
+    return present(
+        reasoning_effort=effort, temperature=params.number("temperature", 2), max_output_tokens=int(limit or 0) or None
+    )
+
+
 def _share(name: str, params: Section, entry: Section) -> float | None:
     section = params if name in params.values else entry
     if (value := section.number(name)) is not None and name != "weight":
@@ -168,27 +194,49 @@ class Models:
         chained = self._known([name for name in self._fallbacks | self._overflow if name != "*"], "fallbacks")
         names = dict.fromkeys([*self._groups, *aliases, *chained])
         exact_names = [name for name in names if "*" not in name]
+        for pattern in self._patterns:
+            if taken := [f"{name}/" for name in self._providers if pattern.startswith(("*", f"{name}/"))]:
+                self._reader.note(
+                    pattern, f"a name that begins with {' or '.join(taken)} goes to that provider instead"
+                )
         return {name: self._entry(name) for name in [*exact_names, *self._patterns]}
 
     def _entry(self, name: str) -> Any:
         weights = _weights(self._deployments(name))
-        for target in self._fallback_targets(name, self._fallbacks):
-            weights.setdefault(target, 0)
+        fallbacks, larger = self._following(name, self._fallbacks), self._following(name, self._overflow)
+        for fallback in fallbacks:
+            weights.setdefault(fallback.target, 0)
         spread = sum(map(bool, weights.values())) > 1
         targets = list(weights) if spread else sorted(weights, key=lambda target: not weights[target])
-        overflow = list(dict.fromkeys(self._fallback_targets(name, self._overflow)))
-        if not (spread or overflow):
-            return targets
-        return present(targets=targets, weights=list(weights.values()) if spread else None, overflow=overflow or None)
+        options = present(
+            weights=list(weights.values()) if spread else None,
+            overflow=list(dict.fromkeys(each.target for each in larger)) or None,
+        )
+        options |= self._agreed_defaults(name, fallbacks + larger)
+        return {"targets": targets} | options if options else targets
 
-    def _fallback_targets(self, name: str, chains: Chains) -> list[str]:
+    def _agreed_defaults(self, name: str, others: list[Deployment]) -> Json:
+        """LiteLLM's defaults belong to a deployment, and ours to a name with all of its targets."""
+        own, agreed = self._deployments(name), {}
+        for setting in dict.fromkeys(setting for each in own + others for setting in each.defaults):
+            value, *different = {each.defaults.get(setting) for each in own}
+            if different:
+                self._reader.note(name, f"its default {setting} is left out, since its deployments do not agree")
+                continue
+            if any(each.defaults.get(setting) != value for each in others):
+                self._reader.note(name, f"its fallbacks get this name's default {setting} or none, not their own")
+            if value is not None:
+                agreed[setting] = value
+        return agreed
+
+    def _following(self, name: str, chains: Chains) -> list[Deployment]:
         """A fallback's own fallbacks are tried too."""
         names, seen = [name], {name}
         for each in names:
             following = chains.get(each) or chains.get(self._aliases.get(each, "")) or chains.get("*", [])
             names += [other for other in dict.fromkeys(following) if other not in seen]
             seen.update(following)
-        return [deployment.target for each in names[1:] for deployment in self._deployments(each)]
+        return [deployment for each in names[1:] for deployment in self._deployments(each)]
 
     def _deployments(self, name: str) -> list[Deployment]:
         name = self._aliases.get(name, name)
@@ -197,10 +245,10 @@ class Models:
         if "*" in name:
             return []
         if "/" in name and name.partition("/")[0] in self._providers:
-            return [Deployment(name, 0, {})]
+            return [Deployment(name)]
         pattern = next((each for each in self._patterns if matches(name, [each])), None)
         group = self._deployments(pattern) if pattern and pattern not in self._aliases else []
-        return [Deployment(each.target.replace("*", name), each.order, each.shares) for each in group]
+        return [replace(each, target=each.target.replace("*", name)) for each in group]
 
     def _chains(self, key: str, section: Section) -> Chains:
         chains: Chains = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,19 +34,16 @@ _SETTINGS_BY_ADVICE = {
         "max_budget budget_duration max_parallel_requests global_max_parallel_requests"
     ),
     "a default has no counterpart; the provider's `extra_body` would override what clients send": (
-        "temperature top_p seed stop presence_penalty frequency_penalty reasoning_effort thinking"
-    ),
-    "a default has no counterpart; the provider's `max_output_tokens` would be a cap": (
-        "max_tokens max_completion_tokens"
+        "top_p seed stop presence_penalty frequency_penalty thinking"
     ),
     "has no counterpart; for a deployment with a name of its own, add its price under [prices]": "base_model",
     "HAS NO COUNTERPART, so requests are not checked; `on_request` can check them in Python": (
         "guardrails custom_auth enable_jwt_auth allowed_ips"
     ),
     "not copied; put them in the file that server.env_file names": "environment_variables",
-    "not copied; name the file in GOOGLE_APPLICATION_CREDENTIALS": "vertex_credentials",
+    "not copied; name the file in GOOGLE_APPLICATION_CREDENTIALS": "vertex_credentials vertex_ai_credentials",
     "not copied; AWS's own variables and profiles give one login for all providers": (
-        "aws_access_key_id aws_secret_access_key aws_session_token aws_profile_name aws_role_name aws_session_name"
+        "aws_access_key_id aws_secret_access_key aws_session_token aws_role_name aws_session_name"
     ),
     "not copied; set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET, or use a managed identity": (
         "tenant_id client_id client_secret azure_ad_token"
@@ -58,6 +55,7 @@ NAMES_ONLY = {*_CALLBACKS.split(), "environment_variables"}  # what they list ma
 
 MAX_BYTES = 4 << 20
 REFERENCE = "os.environ/"
+SECRET_NAME = re.compile(r"(key|secret|token|password|authorization|credentials?)$", re.I)
 
 _WORD = re.compile(r"[A-Za-z_]\w{0,60}", re.ASCII)
 
@@ -67,38 +65,70 @@ class ConfigReader:
 
     def __init__(self) -> None:
         self.sections: list[Section] = []
-        self.variables: dict[Any, Any] = {}  # the file's own `environment_variables`
+        self._file_variables: dict[Any, Any] = {}  # its `environment_variables`
+        self._secret_variables: set[str] = set()  # those that the result names
         self._notes: defaultdict[str, list[str]] = defaultdict(list)  # the places that each text is about
         self._literal_secrets: dict[str, str] = {}  # the variable that each secret is to go into
         self._stems: Counter[str] = Counter()
 
     def read(self, path: Path) -> Section:
-        """As in LiteLLM, an included file extends the lists and replaces all else."""
+        """As in LiteLLM, an included file extends the lists and replaces all else. Each file is read once."""
         tables = _load(path)
-        included = tables.pop("include", None) or []
-        for name in included if isinstance(included, list) else [included]:
-            if not isinstance(name, str) or not name.isprintable():
-                raise ConfigError("include: must list the names of files")
+        waiting, seen = deque(_includes(tables, path)), {path.resolve()}
+        while waiting:
+            name, folder = waiting.popleft()
+            file = folder / name if os.path.lexists(folder / name) else path.parent / name
+            if (real := Path(os.path.realpath(file))) in seen:
+                continue
+            seen.add(real)
             try:
-                more = _load(path.parent / name)
+                more = _load(file)
             except ConfigError as error:
                 raise ConfigError(f"include: {name} {error}") from None
+            waiting += _includes(more, file)
             for key, value in more.items():
                 extends = isinstance(value, list) and isinstance(tables.get(key), list)
                 if key in tables and not extends:
                     self.note(_safe_name(key), f"replaced by that of {name}, as in LiteLLM")
                 tables[key] = tables[key] + value if extends else value
         if isinstance(variables := tables.get("environment_variables"), dict):
-            self.variables = variables
+            self._file_variables = variables
         return Section(self, "", tables)
+
+    def variable(self, name: str) -> str | None:
+        """Returns a variable's value as LiteLLM sees it: the file's own comes before the environment's."""
+        value = self._file_variables.get(name)
+        if isinstance(value, str) and value.startswith(REFERENCE):
+            value = os.environ.get(value.removeprefix(REFERENCE))
+        if not isinstance(value, str | int | float):
+            value = os.environ.get(name, "")
+        return str(value).strip() or None
+
+    def first_set(self, names: str) -> str | None:
+        """Returns a reference to the first of these variables that has a value, or that the file takes from another."""
+        found = (name for name in names.split() if self.variable(name) or self._file_variables.get(name))
+        return next((REFERENCE + name for name in found), None)
+
+    def is_on(self, name: str) -> bool:
+        return (self.variable(name) or "").lower() == "true"
 
     def note(self, place: str, text: str) -> None:
         self._notes[text].append(place)
 
+    def note_unset(self, names: str) -> None:
+        for name in names.split():
+            self.note(name, "not set here, so the defaults apply; if LiteLLM runs with one, set it and import again")
+
     def variable_for(self, secret: str, stem: str, place: str) -> str:
         """The variable that a secret names, or a new one for a secret that was typed in."""
         if secret.startswith(REFERENCE) and _WORD.fullmatch(name := secret.removeprefix(REFERENCE)):
-            return name
+            in_file = str(self._file_variables.get(name) or "")
+            if in_file.startswith(REFERENCE) and _WORD.fullmatch(other := in_file.removeprefix(REFERENCE)):
+                name, in_file = other, ""
+            self._secret_variables.add(name)
+            if not in_file or os.environ.get(name, in_file) == in_file:
+                return name
+            secret, place = in_file, f"environment_variables.{name}"  # that name holds another key here
         if secret not in self._literal_secrets:
             stem = re.sub("[^A-Z0-9]", "_", stem.upper())
             self._stems[stem] += 1
@@ -114,7 +144,9 @@ class ConfigReader:
 
     def scrubbed(self, text: str) -> str:
         """Replaces keys, also inside addresses. A short key is left: it may be a model's name too."""
-        for secret, variable in self._literal_secrets.items():
+        named = {name for name in [*self._file_variables, *os.environ] if SECRET_NAME.search(str(name))}
+        secrets = {self.variable(name) or "": str(name) for name in sorted(named | self._secret_variables, key=str)}
+        for secret, variable in (secrets | self._literal_secrets).items():
             if len(secret) >= 16:
                 text = text.replace(secret, variable)
         return text
@@ -143,6 +175,9 @@ class Section:
         self.note(key, f"left out, since it is not {described}")
         return None
 
+    def first_given(self, *keys: str) -> str | None:
+        return next((key for key in keys if self.values.get(key)), None)
+
     def section(self, key: str) -> Section:
         return Section(self.reader, self.at(key), self.values.pop(key, None))
 
@@ -161,12 +196,11 @@ class Section:
         if value is None or not value.startswith(REFERENCE):
             return value
         name = value.removeprefix(REFERENCE)
-        found = self.reader.variables.get(name) or os.environ.get(name)
-        if not isinstance(found, str | int | float) or str(found).startswith(REFERENCE):
+        if (found := self.reader.variable(name)) is None:
             self.note(key, f"{_safe_name(name)} is not set; set it and import again, or fill the value in")
             return None
         self.note(key, f"the present value of {_safe_name(name)} is filled in")
-        return str(found).strip()
+        return found
 
     def number(self, key: str, most: float = 1e9) -> float | None:
         """YAML takes 1e-6 for text, and so a number may come as either."""
@@ -198,6 +232,15 @@ def _safe_name(value: Any) -> str:
     if not found:
         return "..."
     return found[0] if found[0] == value else f"{found[0]}..."
+
+
+def _includes(tables: dict[Any, Any], file: Path) -> list[tuple[str, Path]]:
+    """Takes out the names that a file includes. Each comes with the folder to look in first."""
+    included = tables.pop("include", None) or []
+    names = included if isinstance(included, list) else [included]
+    if not all(isinstance(name, str) and name.isprintable() for name in names):
+        raise ConfigError("include: must list the names of files")
+    return [(name, file.parent) for name in names]
 
 
 def _load(path: Path) -> dict[Any, Any]:
