@@ -8,7 +8,7 @@ Requests are checked more strictly: a number that would reach the provider as `n
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -17,12 +17,15 @@ from sseproxy.core.errors import CallerError, bad_request
 
 MAX_CONTAINERS = 250_000  # objects and arrays, so also messages, parts and tools
 MAX_VALUES = 1_000_000  # names in objects count too
+VALUE_BYTES = 25  # once parsed, a value takes as much memory as so many bytes of text do
+_FEW_VALUES = 5000  # so few add little to a text's weight, and need no exact count; nor does one in 100 bytes
 _FAR_TOO_DEEP = 100_000  # past this depth the error names the nesting, not the number of containers
 _NO_MARKS = bytes(set(range(256)) - set(b"{[,:"))
 _STEP = 1 << 18
 
 Json = dict[str, Any]
 Fields = dict[str, msgspec.Raw]  # an object whose values keep their bytes
+Hold = Callable[[int], None]  # is told the weight of each text before that is kept or parsed, and may refuse it
 
 _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(Fields).decode
@@ -96,10 +99,16 @@ def check_size(text: bytes) -> int:
 
     Raises a 413 past either limit. Returns roughly the number of values, or 0 for a text too short to matter.
     """
-    if len(text) <= 2 * MAX_CONTAINERS:
+    few = min(max(_FEW_VALUES, len(text) // 100), MAX_CONTAINERS, MAX_VALUES)
+    if len(text) < few:
         return 0
     marks = len(text.translate(None, _NO_MARKS))  # those in strings too, which is far quicker than telling them apart
-    return marks if marks < min(MAX_CONTAINERS, MAX_VALUES) else _count_values(text)
+    return marks if marks < few else _count_values(text)
+
+
+def weight_of(text: bytes) -> int:
+    """Parsing and translating a text takes memory in proportion to this."""
+    return len(text) + check_size(text) * VALUE_BYTES
 
 
 def _count_values(text: bytes) -> int:

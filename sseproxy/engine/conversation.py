@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from sseproxy.core.errors import CallerError, bad_request
+from sseproxy.core.jsontext import MAX_VALUES, VALUE_BYTES, Hold, check_size, weight_of
 from sseproxy.formats.responses import history
 from sseproxy.formats.responses.history import Head
 from sseproxy.storage.responses.store import MAX_ITEMS, Account, Store, StoredTurn
@@ -40,10 +41,17 @@ class Conversation:
 
 
 def gather(
-    store: Store | None, owner: str | None, previous: str | None, items: list[bytes], heads: list[Head], max_bytes: int
+    store: Store | None,
+    owner: str | None,
+    previous: str | None,
+    items: list[bytes],
+    heads: list[Head],
+    max_bytes: int,
+    hold: Hold = lambda weight: None,
 ) -> Conversation:
+    hold = _within(max_bytes, hold)
     conversation = Conversation([], previous=previous)
-    earlier = store.response(owner, previous) if store and previous else None
+    earlier = store.response(owner, previous, hold) if store and previous else None
     if isinstance(earlier, StoredTurn):
         conversation.items, conversation.continues = earlier.input + earlier.output, True
         conversation.restored = set(range(len(conversation.items)))
@@ -51,7 +59,7 @@ def gather(
         conversation.missing.append(previous)
         conversation.holders |= {previous: earlier} if earlier else {}
     ids = [head.reference for head in heads if head.reference]
-    found = _referenced(store, owner, ids) if store and ids else {}
+    found = _referenced(store, owner, ids, hold) if store and ids else {}
     for item, head in zip(items, heads, strict=True):
         stored = found.get(head.reference or "")
         if isinstance(stored, bytes):
@@ -60,21 +68,42 @@ def gather(
             conversation.missing.append(head.reference)
             conversation.holders |= {head.reference: stored} if stored else {}
         conversation.items.append(stored if isinstance(stored, bytes) else item)
-    if conversation.restored and sum(map(len, conversation.items)) > max_bytes:
-        raise CallerError(413, f"With its stored items, the request is over max_request_bytes ({max_bytes}).")
+    if conversation.restored:
+        if sum(map(len, conversation.items)) > max_bytes:
+            raise _too_large(max_bytes)
+        check_size(b",".join(conversation.items))
+        hold(weight_of(b",".join(each for each in map(found.get, ids) if isinstance(each, bytes))))
     return conversation
 
 
-def _referenced(store: Store, owner: str | None, ids: list[str]) -> dict[str, bytes | Account]:
+def _within(max_bytes: int, hold: Hold) -> Hold:
+    """Stops the reading once it is far past what any request may hold."""
+    left = 2 * max_bytes + MAX_VALUES * VALUE_BYTES
+
+    def hold_within(weight: int) -> None:
+        nonlocal left
+        left -= weight
+        if left < 0:
+            raise _too_large(max_bytes)
+        hold(weight)
+
+    return hold_within
+
+
+def _too_large(max_bytes: int) -> CallerError:
+    return CallerError(413, f"With its stored items, the request is over max_request_bytes ({max_bytes}).")
+
+
+def _referenced(store: Store, owner: str | None, ids: list[str], hold: Hold) -> dict[str, bytes | Account]:
     if len(ids) > MAX_ITEMS:
         raise bad_request("input", f"refers to more than {MAX_ITEMS} items.")
-    found = store.items(owner, ids)
+    found = store.items(owner, ids, hold)
     places: dict[str, list[int]] = {}  # by response
     for listed in filter(None, map(_LISTED_ID.fullmatch, ids)):
         places.setdefault(listed["response"], []).append(int(listed["place"]))
     if len(places) > MAX_LISTED_FROM:  # each is read whole
         raise bad_request("input", f"refers to input items of more than {MAX_LISTED_FROM} responses.")
     for response_id, wanted in places.items():
-        if isinstance(kept := store.response(owner, response_id), StoredTurn):
+        if isinstance(kept := store.response(owner, response_id, hold), StoredTurn):
             found |= {listed_id(response_id, place): kept.input[place] for place in wanted if place < len(kept.input)}
     return found

@@ -1,8 +1,13 @@
-"""Room in the process: how many calls are served at once, and how much memory their bodies may take."""
+"""Room in the process: how many calls are served at once, and how much memory their requests and replies may take.
+
+Memory is counted as weight: a text's size, and more for each JSON value in it. docs/deployment.md has the sums.
+"""
 
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,21 +18,100 @@ from sseproxy.engine.reply import Reply
 from sseproxy.server import host
 
 SLOT_WAIT = 0.05  # a client can be back before its last request has been cleaned up
+REPLY_WAIT = 20.0  # a reply has been paid for, so it waits for room
 CLOSE_WAIT = 3.0  # a thread that is stuck on its client is not waited for longer
-UNCOUNTED_BYTES = 1 << 20  # of each body, so that large requests cannot keep ordinary ones out
+UNCOUNTED_BYTES = 1 << 18  # of each request and each reply
+ORDINARY_BYTES = 1 << 22  # a coding agent's request weighs less
+ORDINARY_PART = 1 / 8  # of an allowance, which is kept for those
+STORED_PART = 1 / 4  # of a request's weight, which stays while its answer is to repeat it or to be stored with it
+
+
+@dataclass(eq=False)
+class _Claim:
+    """One request's or reply's part of an allowance."""
+
+    owner: str | None  # None for a gateway's only owner, who has nobody to leave room for
+    limit: int
+    is_capped: bool  # its client sets the pace, so all such claims of its owner share half of the limit
+    weight: int = 0
+    is_released: bool = False
+
+    @property
+    def counted(self) -> int:
+        """Never more than would fit if it were alone, or it could not be served at all."""
+        part = 1 / 2 if self.is_capped and self.owner else 1 - ORDINARY_PART
+        return max(0, min(self.weight - UNCOUNTED_BYTES, int(self.limit * part)))
+
+    def fits_beside(self, others: list["_Claim"]) -> bool:
+        own = [self, *(each for each in others if self.owner and each.owner == self.owner)]
+        half = self.limit / 2
+        if self.owner and self.is_capped and sum(each.counted for each in own if each.is_capped) > half:
+            return False
+        is_ordinary = self.weight <= ORDINARY_BYTES and sum(each.counted for each in own) <= half
+        room = self.limit if is_ordinary else self.limit * (1 - ORDINARY_PART)
+        return self.counted + sum(each.counted for each in others) <= room
+
+
+class _Allowance:
+    def __init__(self) -> None:
+        self._claims: list[_Claim] = []  # those that count, the oldest first
+        self._changed = threading.Condition()
+
+    def add(self, claim: _Claim, weight: int) -> None:
+        """Refuses at once what does not fit."""
+        with self._changed:
+            self._weigh(claim, claim.weight + weight)
+            if claim.counted and not claim.fits_beside([each for each in self._claims if each is not claim]):
+                self._weigh(claim, 0)  # now, or those that grow beside it would be refused too
+                raise _full("Too many large requests are under way (max_pending_bytes).")
+
+    def wait_for(self, claim: _Claim, weight: int) -> None:
+        """The oldest claim is left out of the count. It can always finish, so they never all wait for each other."""
+
+        def fits() -> bool:
+            if not claim.counted or claim is self._claims[0]:
+                return True
+            return claim.fits_beside([each for each in self._claims[1:] if each is not claim])
+
+        with self._changed:
+            has_grown = weight > claim.weight
+            self._weigh(claim, weight)
+            if has_grown and not self._changed.wait_for(fits, REPLY_WAIT):
+                raise _full("Too many large answers are under way (max_pending_bytes).")
+
+    def shrink(self, claim: _Claim, part: float) -> None:
+        with self._changed:
+            self._weigh(claim, int(claim.weight * part))
+
+    def release(self, claim: _Claim) -> None:
+        with self._changed:
+            claim.is_released = True  # a reader's thread may still be at work
+            self._weigh(claim, 0)
+
+    def _weigh(self, claim: _Claim, weight: int) -> None:
+        before = claim.counted
+        claim.weight = 0 if claim.is_released else weight
+        if claim.counted and claim not in self._claims:
+            self._claims.append(claim)
+        elif not claim.counted and claim in self._claims:
+            self._claims.remove(claim)
+        if claim.counted < before:
+            self._changed.notify_all()
 
 
 class Slots:
     """The calls that are open in this process. At most `size` of them are served at once.
 
-    Their bodies share one allowance, from their first byte until their answers' first output.
+    Their requests share one allowance until their first output, and what is read of their replies shares another.
     """
 
     def __init__(self, size: int, on_change: Callable[[int], None]) -> None:
-        self._free, self._on_change = threading.Semaphore(size), on_change
+        self._size, self._on_change = size, on_change
         self._taken: set[str] = set()
+        self._uploading: dict[str, str] = {}  # the owner of each call whose body is still to come
+        self._freed = threading.Condition()
         self._open: dict[str, Caller] = {}  # by call id, until the call has its record
-        self._pending = _PendingBytes()
+        self._requests, self._replies = _Allowance(), _Allowance()
         self._is_closed = False
 
     def track(self, call: Call, next: Next) -> Reply:
@@ -41,15 +125,16 @@ class Slots:
     def take(self, call: Call, next: Next) -> Reply:
         if (refusal := host.current.refusal) and (reason := refusal(len(self._taken))):
             raise _full(reason)
-        if not self._free.acquire(timeout=SLOT_WAIT):
-            raise _full("All streams are taken (max_streams).")
-        self._taken.add(call_id := call.id)
-        self._on_change(1)
+        owner, limit = _owner_of(call), call.server.max_pending_bytes
+        self._take_slot(call.id, owner if call.receive else None)
         call.caller.note_reads = host.current.note_reads
-        body = _PendingBody(self._pending, call.server.max_pending_bytes)
-        reply = next(replace(call, hold=body.hold))
-        reply.on_request_dropped.append(body.release)
-        reply.on_close += [body.release, lambda: self._release(call_id)]
+        request = _Claim(owner, limit, is_capped=bool(call.receive))
+        answer = _Claim(owner, limit // 2, is_capped=True)
+        receive = call.receive and partial(self._receive, call.receive, request)
+        reply = next(replace(call, receive=receive, hold=partial(self._requests.add, request)))
+        remaining = STORED_PART if call.client.wire.keeps_state else 0
+        reply.on_request_dropped.append(partial(self._requests.shrink, request, remaining))
+        reply.on_close.append(partial(self._release, call.id, request, answer))
         return reply
 
     def close(self) -> None:
@@ -61,44 +146,47 @@ class Slots:
         while self._open and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def _release(self, call_id: str) -> None:
-        self._taken.discard(call_id)
-        self._free.release()
+    def _take_slot(self, call_id: str, uploader: str | None) -> None:
+        def obstacle() -> str | None:
+            if len(self._taken) >= self._size:
+                return "All streams are taken (max_streams)."
+            if uploader and list(self._uploading.values()).count(uploader) >= max(self._size // 2, 1):
+                return "Your requests that are still uploading have half of all streams (max_streams)."
+            return None
+
+        with self._freed:
+            self._freed.wait_for(lambda: not obstacle(), SLOT_WAIT)
+            if reason := obstacle():
+                raise _full(reason)
+            self._taken.add(call_id)
+            if uploader:
+                self._uploading[call_id] = uploader
+        self._on_change(1)
+
+    def _receive(self, receive: Callable[[Call], Call], request: _Claim, call: Call) -> Call:
+        call = receive(call)
+        with self._freed:
+            self._uploading.pop(call.id, None)
+            self._freed.notify_all()
+        request.is_capped = False
+        self._requests.add(request, 0)  # the cap may have hidden some of its weight
+        return call
+
+    def _release(self, call_id: str, request: _Claim, answer: _Claim) -> None:
+        self._requests.release(request)
+        self._replies.release(answer)
+        with self._freed:
+            self._taken.discard(call_id)
+            self._uploading.pop(call_id, None)
+            self._freed.notify_all()
         self._on_change(-1)
 
 
-class _PendingBytes:
-    def __init__(self) -> None:
-        self._total, self._lock = 0, threading.Lock()
-
-    def add(self, size: int, own: int, limit: int) -> None:
-        """A request that is alone always fits, or it could never be served."""
-        with self._lock:
-            if self._total + size > limit and self._total > own:
-                raise _full("Too many large requests are under way (max_pending_bytes).")
-            self._total += size
-
-    def remove(self, size: int) -> None:
-        with self._lock:
-            self._total -= size
-
-
-class _PendingBody:
-    """One body's part of the allowance."""
-
-    def __init__(self, pending: _PendingBytes, limit: int) -> None:
-        self._pending, self._limit = pending, limit
-        self._size = self._counted = 0
-
-    def hold(self, size: int) -> None:
-        self._size += size
-        if (more := self._size - UNCOUNTED_BYTES - self._counted) > 0:
-            self._pending.add(more, self._counted, self._limit)
-            self._counted += more
-
-    def release(self) -> None:
-        self._pending.remove(self._counted)
-        self._counted = 0
+def _owner_of(call: Call) -> str | None:
+    """The anonymous callers of a view have only their addresses to tell them apart."""
+    if call.owner.is_anonymous:
+        return f"address:{call.caller.environ.get('REMOTE_ADDR')}"
+    return call.owner.name
 
 
 def closed() -> GatewayError:

@@ -1,5 +1,6 @@
 """What the app can learn from its WSGI server beyond the standard: the client's socket, uploads and shutdown."""
 
+import os
 import select
 import socket
 import struct
@@ -84,8 +85,23 @@ def reset_unless_whole(environ: WSGIEnvironment, writes: Iterator[bytes]) -> Ite
 
 def _with_reset(sock: socket.socket, writes: Iterable[bytes]) -> Iterator[bytes]:
     _set_reset(sock, True)
-    yield from writes
+    try:
+        yield from writes
+    except BaseException:
+        _reset_now(sock)
+        raise
     _set_reset(sock, False)
+
+
+def _reset_now(sock: socket.socket) -> None:
+    """Most servers shut a socket down before they close it, and the client would take that for the body's end.
+
+    So the connection is closed here, and the server is left a dead one under the same descriptor.
+    """
+    with suppress(OSError, ValueError):
+        dead, peer = socket.socketpair()
+        with dead, peer:
+            os.dup2(dead.fileno(), sock.fileno(), inheritable=False)
 
 
 def _set_reset(sock: socket.socket, on: bool) -> None:

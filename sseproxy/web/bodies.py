@@ -17,18 +17,16 @@ from werkzeug.sansio.multipart import Data, Epilogue, Event, Field, File, Multip
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, CallerError, bad_request
-from sseproxy.core.jsontext import Fields, check_size, dumps
+from sseproxy.core.jsontext import VALUE_BYTES, Fields, Hold, check_size, dumps
 from sseproxy.server.host import STALLED, upload_reader
 from sseproxy.upstream.bodies import Upload
 
 LEAST_RATE = 4096  # bytes a second, on average
 GRACE = 20.0  # seconds before that counts, unless `send_timeout` is less
-VALUE_BYTES = 25  # once parsed, a value takes as much memory as so many bytes of text do
 MAX_PARTS = 1000
 MAX_FIELD_BYTES = 1 << 22  # of all in a form that is no file
-_STEP = 1 << 20
-
-Hold = Callable[[int], None]
+_STEP = 1 << 16  # a piece is in memory before it is counted
+_MAX_UNPARSED = 2 * _STEP  # of a form, such as a part's headers
 
 log = logging.getLogger("sseproxy")
 
@@ -43,12 +41,13 @@ def read_body(request: Request, server: Server, hold: Hold) -> bytes:
     return body.removeprefix(BOM_UTF8)
 
 
-def read_form(request: Request, server: Server, upload: Upload) -> Fields:
+def read_form(request: Request, server: Server, upload: Upload, hold: Hold = lambda size: None) -> Fields:
     """Puts a form's files into `upload`, and returns its other fields as if they were JSON."""
     texts: dict[str, list[bytearray]] = {}
     text: bytearray | None = None
     size = 0
     for event in _events(request, server):
+        before = size
         if isinstance(event, File):
             text = None
             upload.begin_file(event.name, event.filename, event.headers.get("content-type"))
@@ -64,6 +63,7 @@ def read_form(request: Request, server: Server, upload: Upload) -> Fields:
             _check_name(event)
         if size > MAX_FIELD_BYTES:
             raise _form_too_large()
+        hold(size - before)
     return {name: _as_json(name, values) for name, values in texts.items()}
 
 
@@ -90,7 +90,7 @@ def as_own_request(request: Request, path: str | None) -> Request:
 
 
 def _pieces(request: Request, server: Server) -> Iterator[bytes]:
-    """The body as it was sent, in pieces of 1 MiB at most.
+    """The body as it was sent, in small pieces.
 
     Werkzeug's own reader truncates a chunked body at the limit, and accepts one that is too short.
     """
@@ -164,7 +164,7 @@ def _too_large(limit: int) -> ApiError:
 def _events(request: Request, server: Server) -> Iterator[Event]:
     if not (boundary := request.mimetype_params.get("boundary")):
         raise bad_request("content-type", "names no multipart boundary.")
-    decoder = MultipartDecoder(boundary.encode(), MAX_FIELD_BYTES, max_parts=MAX_PARTS)
+    decoder = MultipartDecoder(boundary.encode(), _MAX_UNPARSED, max_parts=MAX_PARTS)
     try:
         for piece in _pieces(request, server):
             decoder.receive_data(piece)

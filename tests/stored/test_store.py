@@ -122,7 +122,7 @@ def test_an_old_response_expires_and_its_sequel_stays_whole(store_at, location, 
 def test_redis_forgets_by_itself_when_no_gateway_is_left(store_at, redis_server):
     store_at(redis_server.address, stored_responses_days=2).keep(None, response("a"), [])
     with redis_server.client() as server:
-        assert [round(server.ttl(key) / DAY) for key in server.scan_iter()] == [2, 2]
+        assert [round(server.ttl(key) / DAY) for key in server.scan_iter()] == [2] * 4
 
 
 def test_past_the_size_limit_the_oldest_go(store_at, location, caplog):
@@ -221,11 +221,11 @@ def test_a_newer_format_stops_the_start(store_at, location):
     store_at(location).keep(None, response("a"), [])
     if isinstance(location, Path):
         with closing(sqlite3.connect(location)) as db:
-            db.execute("PRAGMA user_version = 2")
+            db.execute("PRAGMA user_version = 3")
     else:
         with redis.Redis.from_url(location.url) as server:
-            server.hset("sseproxy:responses", "version", 2)
-    with pytest.raises(ConfigError, match=r"server\.stored_responses: .* has format 2.*upgrade"):
+            server.hset("sseproxy:responses", "version", 3)
+    with pytest.raises(ConfigError, match=r"server\.stored_responses: .* has format 3.*upgrade"):
         store_at(location).check()
 
 

@@ -94,7 +94,7 @@ def test_large_requests_share_one_allowance_until_their_first_output(provider, s
     holder = ask_large("slow", stream=True)
     refused = ask_large("m")
     assert (holder.status, refused.status, refused.headers["retry-after"]) == (200, 503, "1")
-    dense = json.dumps(question("openai") | {"x": [0] * 200_000}).encode()
+    dense = json.dumps(question("openai") | {"x": [0] * 50_000}).encode()
     assert len(dense) < UNCOUNTED_BYTES and send(url + route("openai"), dense).status == 503
     assert "max_pending_bytes" in refused.json["error"]["message"] and ask(url, "openai").read().stop
     output.set()

@@ -12,7 +12,7 @@ from pathlib import Path
 from sseproxy.config import Config
 from sseproxy.config.keys import Key
 from sseproxy.core.forks import PerProcess
-from sseproxy.storage.keys.store import PREFIX, StoredKey, digest_of, open_key_store
+from sseproxy.storage.keys.store import PREFIX, KeysMarker, StoredKey, digest_of, open_key_store
 from sseproxy.storage.location import RedisAddress, StoreError, locate
 
 INTERVAL = 0.5  # seconds between looks at the store
@@ -31,13 +31,15 @@ class Directory:
         self._no_auth = config.server.no_auth
         self._needed: bool = bool(config.keys or (before and before._needed and not self._no_auth))
         ledger = locate(config.server, config.folder, config.secrets)
-        self._stored: KeyCache | None = before._stored if before else KeyCache(ledger) if ledger else None
+        self._stored: KeyCache | None = before._stored if before else None
+        if ledger and not before:
+            self._stored = KeyCache(ledger, config.folder)
 
     @property
     def needed(self) -> bool:
         """A store that was never read may hold keys."""
         stored = self.start()
-        return self._needed or bool(stored and (stored.by_name or not (stored.was_read or self._no_auth)))
+        return self._needed or bool(stored and (stored.has_had_keys or not (stored.was_read or self._no_auth)))
 
     @property
     def unread(self) -> bool:
@@ -88,12 +90,14 @@ class KeyCache:
     Nothing is opened or started before `start`, and a forked process starts its own thread.
     """
 
-    def __init__(self, ledger: Path | RedisAddress) -> None:
+    def __init__(self, ledger: Path | RedisAddress, config_folder: Path) -> None:
         self.by_name: dict[str, Key] = {}
         self.by_digest: dict[str, Key] = {}
         self.was_read = False
+        self.has_had_keys = False
         self.error: str | None = None  # why the last look failed
         self._store = open_key_store(ledger)
+        self._marker = KeysMarker(ledger, config_folder)
         self._revision: str | None = None
         self._looked_at = 0.0
         self._is_closed = False
@@ -136,8 +140,10 @@ class KeyCache:
         return thread
 
     def _look(self) -> None:
+        self.has_had_keys = self.has_had_keys or bool(self._marker.find())
         try:
-            if (revision := self._store.revision()) != self._revision:
+            revision = self._store.revision()
+            if revision != self._revision or (self.has_had_keys and not self.by_name):
                 self._take(self._store.read())
                 self._revision = revision
         except StoreError as error:
@@ -152,7 +158,10 @@ class KeyCache:
 
     def _take(self, stored: dict[str, StoredKey]) -> None:
         if not stored:  # a revoked key stays in the store, so this is a deleted file or an emptied Redis
-            raise StoreError(f"{self._store} has lost its keys")
+            way_out = f"to do without keys, delete {self._marker.find() or 'the store'} and restart"
+            raise StoreError(f"{self._store} has lost its keys; restore them or add new ones, or, {way_out}")
+        self.has_had_keys = True
+        self._marker.set()
         self.by_name = {name: each.as_key(name) for name, each in stored.items()}
         self.by_digest = {each.digest: self.by_name[name] for name, each in stored.items()}
 

@@ -1,8 +1,10 @@
 """What is stored about a client key, in a SQLite file or in Redis."""
 
+import logging
 import os
+import tempfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
@@ -37,6 +39,8 @@ SCHEMA = Schema(
 # One hash holds all, so that Redis cannot lose or restore a part of it. No key's name begins with a colon.
 HASH, VERSION_FIELD, REVISION_FIELD = "sseproxy:client-keys", ":version", ":revision"
 
+log = logging.getLogger("sseproxy")
+
 
 class StoredKey(Struct, kw_only=True, frozen=True):
     digest: str
@@ -70,6 +74,32 @@ def open_key_store(ledger: Path | RedisAddress) -> KeyStore:
     if isinstance(ledger, RedisAddress):
         return RedisKeys(ledger)
     return SqliteKeys(ledger.with_name(f"{ledger.stem}.keys.db"))
+
+
+class KeysMarker:
+    """A file that says that the store has had keys. Without it, an emptied store would look like an unused one."""
+
+    def __init__(self, ledger: Path | RedisAddress, config_folder: Path) -> None:
+        if isinstance(ledger, Path):
+            self._paths = [ledger.with_name(f"{ledger.stem}.keys.needed")]
+            return
+        # A configuration's folder is often read-only. STATE_DIRECTORY is the one that systemd keeps for a service.
+        folders = [str(config_folder), *filter(None, os.environ.get("STATE_DIRECTORY", "").split(":"))]
+        with suppress(OSError):
+            folders.append(tempfile.gettempdir())
+        self._paths = [Path(folder, f"sseproxy-{digest_of(ledger.url)[:12]}.keys.needed") for folder in folders]
+
+    def find(self) -> Path | None:
+        return next(filter(os.path.exists, self._paths), None)
+
+    def set(self) -> None:
+        if self.find():
+            return
+        for path in self._paths:
+            with suppress(OSError):
+                path.touch()
+                return
+        log.warning("%s cannot be made, so a new worker would not notice if the stored keys were lost", self._paths[0])
 
 
 def digest_of(key: str) -> str:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 _LAST_IN_RUN = tuple("ABCDEFGH")  # one digest in eight begins so
 _MAX_RUN = 32
+_TAG_LENGTH = 8
+DIGEST_LENGTH = 24
 
 
 class Node(NamedTuple):
@@ -27,13 +29,18 @@ def digest(data: bytes) -> str:
 
 
 class Tree:
-    """Collects nodes, each after its children."""
+    """Collects nodes, each after its children.
 
-    def __init__(self) -> None:
+    Each name ends in its owner's tag, so owners share no node, and what each one holds can be counted.
+    Nodes of version 1 have no tag, and count as one more owner's.
+    """
+
+    def __init__(self, owner: str | None = None) -> None:
         self.nodes: dict[str, Node] = {}
+        self._tag = digest(repr(owner).encode())[:_TAG_LENGTH]
 
     def add(self, data: bytes, children: Sequence[str] = ()) -> str:
-        name = digest("".join(children).encode() + b"\n" + data)
+        name = digest("".join(children).encode() + b"\n" + data) + self._tag
         self.nodes.setdefault(name, Node(data, tuple(children)))
         return name
 

@@ -2,24 +2,29 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from sseproxy.config import Config
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ConfigError, GatewayError
-from sseproxy.core.jsontext import Json, dumps, loads
+from sseproxy.core.jsontext import VALUE_BYTES, Hold, Json, check_size, dumps, loads
 from sseproxy.formats.responses.history import output_of
 from sseproxy.storage.location import Location, RedisAddress, StoreError, UnusableStore, locate, locate_setting
-from sseproxy.storage.responses.backends import Backend, open_backend
+from sseproxy.storage.responses.backends import OVERHEAD, Backend, open_backend
 from sseproxy.storage.responses.nodes import MissingNode, Node, Tree, digest, read_lists
 
 DAY = 86400
 DEFAULT_FILE = "responses.db"
-TIDY_SECONDS = 3600
+TIDY_SECONDS = 60
+READ_WAIT = 5.0  # seconds for which a read waits for its owner's earlier ones
+READ_NODES = 1000  # at a time, so that other owners get their turns
 MAX_ITEMS = 20_000  # in one conversation; others wait while it is written
 _REPEATED = ("instructions", "tools")  # large, and mostly the same in each turn
 
@@ -37,6 +42,30 @@ class StoredTurn(NamedTuple):
     response: Json
     input: list[bytes]  # all that the model saw, earlier turns included
     output: list[bytes]
+
+
+class _Turns:
+    """Lets in one thread of each owner. However many an owner sends, the others then wait for only one."""
+
+    def __init__(self) -> None:
+        self._turns: WeakValueDictionary[str | None, threading.Semaphore] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def of(self, owner: str | None, timeout: float | None = None) -> Iterator[None]:
+        with self._lock:
+            turn = self._turns.setdefault(owner, threading.Semaphore())
+        if not turn.acquire(timeout=timeout):
+            message = "Too many of your requests are reading stored responses. Try again shortly."
+            raise GatewayError(503, message, retry_after=1)
+        try:
+            yield
+        finally:
+            turn.release()
+
+
+def _uncounted(weight: int) -> None:
+    pass
 
 
 def responses_location(config: Config) -> Location:
@@ -58,12 +87,14 @@ class Store:
     def __init__(self, location: Path | RedisAddress, server: Server) -> None:
         self.location, self.server = location, server
         self._backend = open_backend(location)
+        self._reads, self._writes = _Turns(), _Turns()
+        self._writing = threading.Lock()  # it has no time-out, since a store that is only busy must lose nothing
         self._failing = False
         self._retry_at = 0.0
         self.tidy_at = time.monotonic() + TIDY_SECONDS
 
     def keep(self, owner: str | None, response: Json, history: Sequence[bytes]) -> None:
-        tree, output = Tree(), output_of(response)
+        tree, output = Tree(owner), output_of(response)
         if len(history) + len(output) > MAX_ITEMS:
             log.warning("A response is not stored: its conversation has more than %d items", MAX_ITEMS)
             return
@@ -71,34 +102,41 @@ class Store:
         rest = response | {name: None for name in (*_REPEATED, "output") if name in response}
         root = tree.add(dumps(rest), [tree.add_list(each) for each in lists])
         names = {_name(owner, "item", item["id"]): tree.add(dumps(item)) for item in output if "id" in item}
-        if (size := sum(len(node.data) for node in tree.nodes.values())) > self.server.stored_responses_bytes / 2:
-            log.warning("A response is not stored: its %d bytes are over half of stored_responses_bytes", size)
-            return
-        self._put(names | {_name(owner, "response", response["id"]): root}, tree)
+        self._put(owner, names | {_name(owner, "response", response["id"]): root}, tree)
 
     def note_holder(self, owner: str | None, ids: Sequence[str], account: Account) -> None:
-        tree = Tree()
-        self._put(dict.fromkeys((_name(owner, "holder", id) for id in ids), tree.add(dumps(account))), tree)
+        tree = Tree(owner)
+        self._put(owner, dict.fromkeys((_name(owner, "holder", id) for id in ids), tree.add(dumps(account))), tree)
 
-    def response(self, owner: str | None, id: str) -> StoredTurn | Account | None:
-        if not isinstance(root := self._find(owner, "response", [id]).get(id), Node):
-            return root
-        try:
-            with self._reading() as backend:
-                history, output, repeated = read_lists(root.children, backend.nodes)
-        except MissingNode:
-            return None
-        response = loads(root.data)
-        response |= {name: loads(value) for name, value in zip(_REPEATED, repeated, strict=True) if name in response}
-        return StoredTurn(response | {"output": [loads(item) for item in output]}, history, output)
+    def response(
+        self, owner: str | None, id: str, hold: Hold = _uncounted, *, with_input: bool = True
+    ) -> StoredTurn | Account | None:
+        with self._reads.of(owner, READ_WAIT):
+            if not isinstance(root := self._find(owner, "response", [id], hold).get(id), Node):
+                return root
+            roots = root.children if with_input else root.children[1:]
+            try:
+                *inputs, output, repeated = read_lists(roots, partial(self._nodes, hold=hold))
+            except MissingNode:
+                return None
+            history = inputs[0] if with_input else []
+            repeats = sum(map(len, history)) - sum(map(len, set(history)))  # those were read only once
+            hold(repeats)
+            for texts in (history, [root.data, *output, *repeated]):
+                hold(check_size(b",".join(texts)) * VALUE_BYTES)
+            response = loads(root.data)
+            pairs = zip(_REPEATED, repeated, strict=True)
+            response |= {name: loads(value) for name, value in pairs if name in response}
+            return StoredTurn(response | {"output": [loads(item) for item in output]}, history, output)
 
-    def items(self, owner: str | None, ids: Sequence[str]) -> dict[str, bytes | Account]:
-        found = self._find(owner, "item", ids)
+    def items(self, owner: str | None, ids: Sequence[str], hold: Hold = _uncounted) -> dict[str, bytes | Account]:
+        with self._reads.of(owner, READ_WAIT):
+            found = self._find(owner, "item", ids, hold)
         return {id: each.data if isinstance(each, Node) else each for id, each in found.items()}
 
     def delete(self, owner: str | None, id: str, output: Sequence[Json] = ()) -> None:
         items = [_name(owner, "item", item["id"]) for item in output if "id" in item]
-        with self._reading() as backend:
+        with self._writes.of(owner), self._writing, self._reported() as backend:
             backend.remove([_name(owner, "response", id), _name(owner, "holder", id), *items])
 
     def check(self) -> None:
@@ -107,7 +145,7 @@ class Store:
             return
         try:
             with closing(self._backend):
-                self._prune()
+                self._prune(self._room())
         except UnusableStore as error:
             raise ConfigError(f"server.stored_responses: {error}") from None
         except StoreError:
@@ -117,39 +155,60 @@ class Store:
         """Each write removes what has expired. This is for when none comes."""
         try:
             if not self._is_unused():
-                self._prune()
+                with self._writing:
+                    self._prune(self._room())
         except StoreError as error:
             self._report(error)
 
     def close(self) -> None:
         self._backend.close()
 
-    def _find(self, owner: str | None, kind: str, ids: Sequence[str]) -> dict[str, Node | Account]:
+    def _find(self, owner: str | None, kind: str, ids: Sequence[str], hold: Hold) -> dict[str, Node | Account]:
         own, held = ({_name(owner, each, id): id for id in ids} for each in (kind, "holder"))
-        with self._reading() as backend:
-            nodes = backend.named([*own, *held], self._since())
+        with self._reported() as backend:
+            digests = backend.named([*own, *held], self._since())
+        by_digest = self._nodes(list(set(digests.values())), hold)
+        nodes = {name: by_digest[each] for name, each in digests.items() if each in by_digest}
         accounts = {id: Account(*loads(nodes[name].data)) for name, id in held.items() if name in nodes}
         return accounts | {id: nodes[name] for name, id in own.items() if name in nodes}
 
-    def _put(self, names: dict[str, str], tree: Tree) -> None:
+    def _nodes(self, digests: Sequence[str], hold: Hold) -> dict[str, Node]:
+        nodes: dict[str, Node] = {}
+        with self._reported() as backend:
+            for start in range(0, len(digests), READ_NODES):
+                batch = digests[start : start + READ_NODES]
+                hold(backend.size_of(batch))
+                nodes |= backend.nodes(batch)
+        return nodes
+
+    def _put(self, owner: str | None, names: dict[str, str], tree: Tree) -> None:
         """After a failure it skips writes for as long as that took, so that a silent store delays few answers."""
-        if (began := time.monotonic()) < self._retry_at:
-            return
-        try:
-            self._backend.put(names, tree.nodes, time.time())
-            self._prune()
-        except StoreError as error:
-            failed_at = time.monotonic()
-            took = failed_at - began
-            self._retry_at = failed_at + took
-            self._report(error)
-            return
+        size = sum(len(node.data) + OVERHEAD for node in tree.nodes.values())
+        with self._writes.of(owner), self._writing:
+            if (began := time.monotonic()) < self._retry_at:
+                return
+            try:
+                if size > (room := self._room()) / 2:
+                    limits = "stored_responses_bytes, or what Redis can spare"
+                    log.warning("A response is not stored: its %d bytes are over half of %d (%s)", size, room, limits)
+                    return
+                self._backend.put(names, tree.nodes, time.time())
+                self._prune(room)
+            except StoreError as error:
+                failed_at = time.monotonic()
+                took = failed_at - began
+                self._retry_at = failed_at + took
+                self._report(error)
+                return
         if self._failing:
             self._failing = False
             log.warning("Responses are being stored again")
 
-    def _prune(self) -> None:
-        if not self._backend.prune(self._since(), self.server.stored_responses_bytes):
+    def _room(self) -> int:
+        return self._backend.room(self.server.stored_responses_bytes)
+
+    def _prune(self, room: int) -> None:
+        if not self._backend.prune(self._since(), room):
             self.tidy_at = 0  # the next request removes some more
 
     def _is_unused(self) -> bool:
@@ -158,7 +217,7 @@ class Store:
         return isinstance(path, Path) and not path.exists() and os.access(path.parent, os.W_OK)
 
     @contextmanager
-    def _reading(self) -> Iterator[Backend]:
+    def _reported(self) -> Iterator[Backend]:
         try:
             yield self._backend
         except StoreError as error:
