@@ -64,8 +64,8 @@ class Destination:
         if not re.fullmatch(self._vendor.models, self.model):
             raise ConfigError(f"LiteLLM asks {self.model!r} at a path of its own; add it by hand")
         address = self._address()
-        is_compatible = self._vendor.name == "openai" and address and urlsplit(address).hostname != "api.openai.com"
-        vendor = COMPATIBLE if is_compatible else self._vendor  # it has neither OpenAI's quirks nor its prices
+        is_compatible = address and self._vendor.own_host not in (None, urlsplit(address).hostname)
+        vendor = COMPATIBLE if is_compatible else self._vendor
         self.name = vendor.name  # a suggestion for the provider's
         self.table: Json
         if vendor.name in presets():
@@ -75,9 +75,9 @@ class Destination:
         self.table |= self._login() | place | self._timeouts() | self._headers() | _extra_body(params)
 
     def _place(self) -> Json:
-        if self._vendor.name == "bedrock":
+        if self._vendor.cloud == "aws":
             return self._aws_place()
-        return self._google_place() if self._vendor.name == "vertex" else {}
+        return self._google_place() if self._vendor.cloud == "google" else {}
 
     def _aws_place(self) -> Json:
         model = self._params.text("model_id") or self.model
@@ -118,7 +118,7 @@ class Destination:
         variable = self._reader.first_set(vendor.addresses)
         if self._shared.has_address and (not name or vendor.name == "ollama"):
             raise ConfigError("litellm_settings.api_base may be its address; move that to the deployments it is for")
-        if vendor.name == "bedrock" and variable and name in ("base_url", "api_base"):
+        if vendor.cloud == "aws" and variable and name in ("base_url", "api_base"):
             raise ConfigError(f"both {name} and {vendor.addresses} give it an address; keep one of them")
         if not name:
             name = "api_base"
@@ -138,14 +138,14 @@ class Destination:
     def _base_path(self, host: str, path: str) -> str:
         """Returns the path to which our endpoint adds the rest of what LiteLLM would ask."""
         vendor = self._vendor
-        is_whole = vendor.name == "anthropic" and self._reader.is_on("LITELLM_ANTHROPIC_DISABLE_URL_SUFFIX")
+        is_whole = vendor.whole_address and self._reader.is_on(vendor.whole_address)
         if is_whole and not path.endswith("/v1/messages"):
             raise ConfigError("LiteLLM adds nothing to its address, and we would add /v1/messages")
-        if vendor.name == "gemini":
-            if not path.endswith("/v1beta"):
-                raise ConfigError("LiteLLM adds /models to its address, and we would add /v1beta/models")
-            return path.removesuffix("/v1beta")
-        if vendor.name == "vertex":
+        if vendor.version:
+            if not path.endswith(vendor.version):
+                raise ConfigError(f"LiteLLM adds /models to its address, and we would add {vendor.version}/models")
+            return path.removesuffix(vendor.version)
+        if vendor.cloud == "google":
             if path not in ("", "/v1", "/v1beta1"):
                 raise ConfigError("LiteLLM takes its address for the model's own, and we would add a path")
             return ""
@@ -166,7 +166,7 @@ class Destination:
 
     def _login(self) -> Json:
         params, vendor = self._params, self._vendor
-        if vendor.name == "vertex":
+        if vendor.cloud == "google":
             if self._reader.first_set("VERTEXAI_CREDENTIALS"):
                 params.values.setdefault("vertex_credentials", True)  # so that the report has its advice
             return {"google_auth": True}
@@ -176,9 +176,9 @@ class Destination:
             return {"api_key_env": []} if "key_variable" in presets().get(self.name, {}) else {}
         if key:
             variable = self._reader.variable_for(key, f"{self.name}_key", params.at("api_key"))
-            is_token = vendor.name == "anthropic" and key == f"{REFERENCE}ANTHROPIC_AUTH_TOKEN"
+            is_token = vendor.token and key == REFERENCE + vendor.token
             return present(api_key_env=variable, key_header="authorization" if is_token else None)
-        if vendor.name == "bedrock":
+        if vendor.cloud == "aws":
             for name in ("aws_access_key_id", "aws_secret_access_key", "aws_session_token"):
                 if params.values.get(name) == REFERENCE + name.upper():  # where botocore looks by itself
                     del params.values[name]
@@ -191,7 +191,7 @@ class Destination:
         if vendor.name in _AZURE and params.first_given("azure_ad_token", "tenant_id", "client_id"):
             return None
         for name in ("api_key", f"{vendor.name}_key", f"{self._prefix}_key"):
-            if name in self._shared.key_names and vendor.name != "bedrock":
+            if name in self._shared.key_names and vendor.cloud != "aws":
                 raise ConfigError(f"litellm_settings.{name} may be its key; move that to the deployments it is for")
         variables = vendor.keys or vendor.key or ""
         if found := self._reader.first_set(variables):

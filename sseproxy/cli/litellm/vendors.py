@@ -1,7 +1,7 @@
 """What each prefix of LiteLLM's model names stands for, and the variables that LiteLLM 1.115 reads for it."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sseproxy.core.errors import ConfigError
 
@@ -18,28 +18,41 @@ class Vendor(NamedTuple):
     suffix: str = ""  # what our base URL has after LiteLLM's
     needs_address: bool = False  # each user has their own
     models: str = ".*"  # LiteLLM asks any other model at a path that we do not have
+    cloud: Literal["google", "aws"] | None = None  # whose login and region it needs
+    own_host: str | None = None  # any other host is a compatible server, without this vendor's quirks and prices
+    version: str = ""  # the end of LiteLLM's address, which our endpoint adds by itself
+    whole_address: str | None = None  # the variable that makes LiteLLM add no path to the address
+    token: str | None = None  # a variable whose key is sent as a bearer token
 
 
 COMPATIBLE = Vendor("compatible")
 
-_OPENAI = Vendor("openai", "OPENAI_API_KEY", "OPENAI_BASE_URL OPENAI_API_BASE")
+_OPENAI = Vendor("openai", "OPENAI_API_KEY", "OPENAI_BASE_URL OPENAI_API_BASE", own_host="api.openai.com")
 _OLLAMA = Vendor("ollama", None, "OLLAMA_API_BASE", "OLLAMA_API_KEY", suffix="/v1")
-_VERTEX = Vendor("vertex", None, "VERTEXAI_API_BASE", models=r"(gemini|claude|text-.*embedding)[^/]*|\*")
-_BEDROCK = Vendor("bedrock", None, "AWS_BEDROCK_RUNTIME_ENDPOINT", "AWS_BEARER_TOKEN_BEDROCK", models="arn:.*|[^/]*")
+_VERTEX = Vendor(
+    "vertex", None, "VERTEXAI_API_BASE", cloud="google", models=r"(gemini|claude|text-.*embedding)[^/]*|\*"
+)
+_BEDROCK = Vendor(
+    "bedrock", None, "AWS_BEDROCK_RUNTIME_ENDPOINT", "AWS_BEARER_TOKEN_BEDROCK", cloud="aws", models="arn:.*|[^/]*"
+)
 _AZURE = Vendor("azure", suffix="/openai/v1", needs_address=True, models="[^/]*")
 _AZURE_AI = _AZURE._replace(key="AZURE_AI_API_KEY", addresses="AZURE_AI_API_BASE")
 
 VENDORS = {
     "openai": _OPENAI,
-    "openai/responses": _OPENAI._replace(name="openai-responses"),
+    "openai/responses": _OPENAI._replace(name="openai-responses", own_host=None),
     "custom_openai": _OPENAI._replace(name="compatible", needs_address=True),
     "anthropic": Vendor(
         "anthropic",
         "ANTHROPIC_API_KEY",
         "ANTHROPIC_API_BASE ANTHROPIC_BASE_URL",
         "ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN",
+        whole_address="LITELLM_ANTHROPIC_DISABLE_URL_SUFFIX",
+        token="ANTHROPIC_AUTH_TOKEN",
     ),
-    "gemini": Vendor("gemini", "GEMINI_API_KEY", "GEMINI_API_BASE", "GOOGLE_API_KEY GEMINI_API_KEY PALM_API_KEY"),
+    "gemini": Vendor(
+        "gemini", "GEMINI_API_KEY", "GEMINI_API_BASE", "GOOGLE_API_KEY GEMINI_API_KEY PALM_API_KEY", version="/v1beta"
+    ),
     "vertex_ai": _VERTEX,
     "vertex_ai_beta": _VERTEX._replace(addresses="GEMINI_API_BASE"),
     "bedrock": _BEDROCK,
