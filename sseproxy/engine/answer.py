@@ -5,10 +5,10 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 from sseproxy.core.errors import ApiError
-from sseproxy.core.record import Record
+from sseproxy.core.record import Flaw, Record
 from sseproxy.engine import headers
-from sseproxy.engine.call import Call
-from sseproxy.engine.pump import ProviderReply, Pump
+from sseproxy.engine.call import Call, ClientLeft
+from sseproxy.engine.pump import TICK, ProviderReply, Pump, shutting_down
 from sseproxy.engine.recording import Outcome, with_outcomes
 from sseproxy.engine.reply import Reply
 from sseproxy.gate.converters import ReplyPlan
@@ -24,6 +24,7 @@ class Answer(Reply):
     def __init__(self, call: Call, stream: ClientStream, attempts: Callable[["Answer"], Iterator[bytes]]) -> None:
         super().__init__(call, attempts(self))
         self.stream = stream
+        self.flaw: Flaw | None = None  # of the answer whose ending the client gets; set before `on_whole`
         self._pumps: list[Pump] = []
         self._silent_since = call.began
 
@@ -54,6 +55,21 @@ class Answer(Reply):
             error.scrub(self.call.secrets())
             pump.close()
         return pump.outcome()
+
+    def wait_until(self, due: float) -> Iterator[bytes]:
+        """Keeps the client's stream alive between two attempts."""
+        caller, keepalive = self.call.caller, self.call.server.keepalive
+        while (now := time.monotonic()) < due:
+            if caller.has_left and caller.has_left():
+                raise ClientLeft
+            if now >= caller.stop_at():
+                raise shutting_down()
+            if now < self._silent_since + keepalive:
+                time.sleep(min(due, now + TICK, self._silent_since + keepalive) - now)
+                continue
+            self._before_write(final=False)
+            yield self.stream.keepalive(final=False)
+            self._silent_since = time.monotonic()
 
     def resumed(self, repair: str) -> None:
         """The last attempt broke off, and a further one is about to take over."""

@@ -6,6 +6,9 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from sseproxy.config.presets import presets
 from sseproxy.core.errors import ApiError, CallerError, Overflow, ProviderError
 from sseproxy.core.jsontext import dumps
 from sseproxy.engine.answer import Answer
@@ -15,10 +18,12 @@ from sseproxy.engine.negotiation import Hints
 from sseproxy.engine.outbound import Backends, Variation, prepare
 from sseproxy.engine.pump import ProviderReply
 from sseproxy.engine.recording import Outcome
-from sseproxy.engine.resume import after_cut, stream_for
+from sseproxy.engine.resume import Delays, after_cut, stream_for
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.routing.router import Route, Target
 from sseproxy.upstream.reader import ResponseReader
+
+MAX_REASON_GIVERS = 10_000  # clients choose model names, so the set needs a bound
 
 
 class Fault(Enum):
@@ -83,6 +88,7 @@ class Attempts:
         self._passed: list[Target] = []  # these get another turn after a cut
         self._overflow = route.overflow
         self._resumes_left = route.max_resumes
+        self._delays = Delays(call.server)
         self._may_prefill = True
         self._hints: Hints | None = None  # what the target that is being asked has refused
         self._cut = cut  # the first attempt that broke off after output
@@ -97,6 +103,7 @@ class Attempts:
             sequel = rule.after_output if answer.stream.has_output else rule.before_output
             if rule.cools:
                 self._backends.cooldowns.failed(self._cooling_name(target), failure.error.retry_after)
+                self._delays.failed(target, failure.error.retry_after)
             if sequel is Sequel.ESTIMATE:
                 answer.headers["x-sseproxy-estimate"] = "true"
                 estimate = self._call.operation.stand_in(self._call.asked, self._call.client)
@@ -118,6 +125,8 @@ class Attempts:
         except CallerError as refusal:
             fault = Fault.NO_OPERATION if call.operation.is_lacking(refusal, None) else Fault.CANNOT_ASK
             return _Failure(fault, refusal.with_traceback(None))
+        if self._cut:
+            yield from answer.wait_until(self._delays.due(target))
         if variation.repair:
             answer.resumed(variation.repair)
 
@@ -126,6 +135,7 @@ class Attempts:
         outcome = yield from answer.attempt(source, plan, final=is_last)
         if not (error := outcome.error):
             hints.succeeded()
+            self._note_reason(target, outcome)
             self._backends.cooldowns.succeeded(self._cooling_name(target), outcome.seconds)
             return None
         is_unseen = outcome.first_output_seconds is None and stream.begun == had_begun
@@ -136,11 +146,24 @@ class Attempts:
         """Only the reader holds the body, so that it is freed once it has been sent."""
         call = self._call
         outbound = prepare(call, variation, target, self._backends, hints)
+        plan = replace(outbound.plan, gives_reasons=self._gives_reasons(target))
         reader = ResponseReader(partial(outbound.send, self._backends.http))
         if call.capture:
             call.capture.provider_asked(outbound.plan, outbound.body, reader)
         estimate = call.operation.estimator(variation.asked, call.client, outbound.body, outbound.batches)
-        return ProviderReply(reader, target, outbound.dropped, estimate), outbound.plan
+        return ProviderReply(reader, target, outbound.dropped, estimate), plan
+
+    def _gives_reasons(self, target: Target) -> bool:
+        """Every hosted vendor does. The presets of servers that people run themselves have a plain HTTP address."""
+        preset = presets().get(target.provider.preset or "")
+        is_hosted = preset is not None and not preset.get("base_url", "").startswith("http:")
+        return is_hosted or (target.name, target.model) in self._backends.reason_givers
+
+    def _note_reason(self, target: Target, outcome: Outcome) -> None:
+        if outcome.gave_reason and self._call.operation.can_resume:
+            if len(self._backends.reason_givers) >= MAX_REASON_GIVERS:
+                self._backends.reason_givers.clear()
+            self._backends.reason_givers.add((target.name, target.model))
 
     def _fault(self, error: ApiError, outcome: Outcome, variation: Variation) -> Fault:
         if self._call.operation.is_lacking(error, outcome.status):
@@ -180,7 +203,7 @@ class Attempts:
                 self._passed, self._overflow = [], []
             case Sequel.RESUME:
                 self._passed.append(self._waiting.popleft())
-                self._waiting += self._passed
+                self._waiting = deque(self._delays.in_order([*self._waiting, *self._passed]))
                 self._passed = []
             case Sequel.WITHOUT_PREFILL:
                 self._may_prefill = False

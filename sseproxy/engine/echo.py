@@ -1,5 +1,6 @@
 """Edits a further attempt's reply so that it follows on exactly from what the client has, without its echo."""
 
+import re
 from itertools import takewhile
 
 from msgspec import Struct
@@ -7,13 +8,20 @@ from msgspec.structs import replace
 
 from sseproxy.core.errors import CallerError, ProviderError
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event, Finish
-from sseproxy.core.model import Refusal, Text, Thinking
+from sseproxy.core.model import Call, Refusal, Text, Thinking
 from sseproxy.core.record import Tokens
 from sseproxy.translate.estimate import BYTES_PER_TOKEN
 
 MIN_ECHO = 16  # characters; a shorter likeness may well be chance
 MAX_PARTIAL_ECHO = 1 << 14  # a longer repeat is found only if it is of the whole text, which keeps the search linear
 OPENING_TAG, CLOSING_TAG = "<last_words>", "</last_words>"
+# Repeating a few words carries the model over the seam, even inside a word. The repeat is then trimmed.
+_INSTRUCTIONS = (
+    "Your reply was cut off. ",
+    "Write the rest of it, in the same language and style, with no comment on the cut. ",
+    "Begin by repeating its last words exactly as they stand between these tags, without the tags, "
+    "and carry straight on.\n",
+)
 
 
 class Departed(ProviderError):
@@ -21,6 +29,10 @@ class Departed(ProviderError):
 
     def __init__(self) -> None:
         super().__init__(502, "The model did not go on from where the answer broke off.")
+
+
+def hidden_message(last_words: str) -> str:
+    return "".join(_INSTRUCTIONS) + OPENING_TAG + last_words + CLOSING_TAG
 
 
 def echo_length(said: str, heard: str, *, asked_for: str, is_all: bool) -> int | None:
@@ -94,13 +106,60 @@ class Before(Struct, frozen=True, kw_only=True):
 
     text: str
     asked_for: str  # the end of `text`, if the model was asked to repeat that
+    may_be_whole: bool  # `text` ends as an answer may
     withheld: str  # the white space at the end of `text`, if the model was not shown it
     keeps_reasoning: bool
     first_tokens: Tokens | None  # as the first attempt reported them
     output_tokens: int  # of all that the client has
 
 
-class Seam(Editor):
+class Continuation(Editor):
+    """Trims the echo, keeps the hidden message from the client, and fails an attempt that adds nothing."""
+
+    def __init__(self, before: Before) -> None:
+        self._seam, self._may_end = _Seam(before), before.may_be_whole
+        quote = OPENING_TAG + before.asked_for + CLOSING_TAG
+        pieces = (quote, OPENING_TAG, CLOSING_TAG, *_INSTRUCTIONS, *map(str.strip, _INSTRUCTIONS))
+        hidden = [each for each in pieces if before.asked_for and each not in before.text]
+        self._hidden = re.compile("|".join(map(re.escape, hidden)) or "(?!)")
+        self._beginnings = {each[:length] for each in hidden for length in range(1, len(each))}
+        self._longest = max(map(len, hidden), default=0)
+        self._held = ""  # it may be the beginning of something hidden
+        self._sent: list[str] | None = None  # of the text block that is open
+
+    def edit(self, event: Event) -> list[Event]:
+        return [cleaned for each in self._seam.edit(event) for cleaned in self._cleaned(each)]
+
+    def flush(self) -> list[Event]:
+        return [cleaned for each in self._seam.flush() for cleaned in self._cleaned(each)]
+
+    def finish(self, finish: Finish) -> Finish:
+        if finish.reason == "stop" and not (self._may_end or finish.stop_sequence):
+            raise Departed
+        return self._seam.finish(finish)
+
+    def _cleaned(self, event: Event) -> list[Event]:
+        if isinstance(event, BlockStart):
+            self._sent = [] if isinstance(event.part, Text) else None
+            self._may_end |= isinstance(event.part, Call)
+        elif self._sent is not None and isinstance(event, Delta):
+            return self._send(self._sent, self._held + event.text, is_all=False)
+        elif self._sent is not None and isinstance(event, BlockEnd):
+            last, text = self._send(self._sent, self._held, is_all=True), "".join(self._sent)
+            return [*last, event if text == event.part.text else BlockEnd(Text(text=text))]
+        return [event]
+
+    def _send(self, sent: list[str], text: str, is_all: bool) -> list[Event]:
+        starts = () if is_all else range(max(len(text) - self._longest, 0), len(text))
+        end = next((start for start in starts if text[start:] in self._beginnings), len(text))
+        end = next((found.start() for found in self._hidden.finditer(text) if found.start() < end < found.end()), end)
+        text, self._held = self._hidden.sub("", text[:end]), text[end:]
+        sent.append(text)
+        self._may_end |= bool(text.strip())
+        return [Delta(text)] if text else []
+
+
+class _Seam(Editor):
     def __init__(self, before: Before) -> None:
         self._before = before
         self._heard: list[str] | None = [] if before.text else None  # held while it may be an echo

@@ -49,7 +49,7 @@ class Pump:
         server = self._server
         reader, gate, stream, note_reads = self.reader, self.gate, self.gate.stream, self._caller.note_reads
         reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None)
-        first_output, idle = _timeouts(server, self.source.target)
+        first_output, idle = timeouts(server, self.source.target)
         keepalive = server.keepalive if gate.plan.asked.stream and not gate.plan.asked.raw else inf
         now, self.heard_by_client_at = monotonic(), silent_since
         look_at, deadline = min(now + TICK, self._caller.stop_at()), now + first_output
@@ -95,6 +95,7 @@ class Pump:
             upstream_format=gate.plan.upstream.wire.name,
             status=self.reader.status,
             whole=whole,
+            gave_reason=whole and not gate.classifier.missing_finish(),
             error=gate.error,
             repairs=list(gate.repairs),
             dropped=list(dict.fromkeys([*self.source.dropped, *gate.dropped])),
@@ -168,8 +169,7 @@ class Pump:
         if self._caller.has_left and self._caller.has_left():
             raise ClientLeft
         if now >= (stop_at := self._caller.stop_at()):
-            message = "The gateway is shutting down before the answer is complete."
-            self.gate.close(GatewayError(503, message, retry_after=1))
+            self.gate.close(shutting_down())
         return min(now + TICK, stop_at)
 
     def _failure(self) -> ApiError | None:
@@ -204,10 +204,14 @@ class Pump:
                 yield piece
 
 
-def _timeouts(server: Server, target: Target | None) -> tuple[float, float]:
+def timeouts(server: Server, target: Target | None) -> tuple[float, float]:
     """For the first output, and for silence after it."""
     own = target.provider if target else server
     return own.first_output_timeout or server.first_output_timeout, own.idle_timeout or server.idle_timeout
+
+
+def shutting_down() -> GatewayError:
+    return GatewayError(503, "The gateway is shutting down before the answer is complete.", retry_after=1)
 
 
 def _no_output() -> ProviderError:

@@ -19,6 +19,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     upstream_format: str
     status: int | None  # the provider's
     whole: bool
+    gave_reason: bool  # it said why it stopped
     error: ApiError | None
     repairs: list[str]
     dropped: list[str]

@@ -1,18 +1,23 @@
 """`on_cut`: whether an answer that broke off can go on, and the request that asks a target for the rest."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from math import ceil
+from time import monotonic
 
 from msgspec import Raw
 from msgspec.structs import replace
 
+from sseproxy.config.schema import Server
 from sseproxy.core.jsontext import Json, dumps
 from sseproxy.core.record import Tokens
 from sseproxy.engine.call import Call
-from sseproxy.engine.echo import CLOSING_TAG, MIN_ECHO, OPENING_TAG, Before, Seam, whole_characters
+from sseproxy.engine.echo import MIN_ECHO, Before, Continuation, hidden_message, whole_characters
 from sseproxy.engine.outbound import Variation
+from sseproxy.engine.pump import timeouts
 from sseproxy.engine.recording import Outcome
 from sseproxy.formats.interfaces import ClientRequest, plain
 from sseproxy.formats.sequencer import MISSHAPEN
@@ -22,13 +27,33 @@ from sseproxy.providers.profiles import profile_for
 from sseproxy.routing.router import Route, Target
 from sseproxy.translate.estimate import BYTES_PER_TOKEN
 
-# Repeating a few words carries the model over the seam, even inside a word. The repeat is then trimmed.
-INSTRUCTION = (
-    "Your reply was cut off. Write the rest of it, in the same language and style, with no comment on the cut. "
-    "Begin by repeating its last words exactly as they stand between these tags, without the tags, "
-    "and carry straight on.\n"
-)
+FIRST_DELAY = 1.0  # before a target that has just failed is asked again; it doubles with each failure
 _MAX_LAST_WORDS = 200
+_STOPS = ".!?…。！？।؟"  # noqa: RUF001
+_AFTER_A_STOP = "\"')]*_”’»」』）"  # noqa: RUF001
+
+
+class Delays:
+    """When each target that has failed this request may be asked again. Times are on the monotonic clock."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._failures: Counter[str] = Counter()
+        self._due: dict[str, float] = {}
+
+    def failed(self, target: Target, retry_after: float | None) -> None:
+        name, now = target.cooling_name(""), monotonic()
+        self._due[name] = now + (FIRST_DELAY * 2 ** self._failures[name] if retry_after is None else retry_after)
+        self._failures[name] += 1
+
+    def due(self, target: Target) -> float:
+        return self._due.get(target.cooling_name(""), 0)
+
+    def in_order(self, targets: Iterable[Target]) -> list[Target]:
+        """Those that are due first come first. None is waited for beyond its `first_output_timeout`."""
+        now = monotonic()
+        in_time = [each for each in targets if self.due(each) <= now + timeouts(self._server, each)[0]]
+        return sorted(in_time, key=lambda each: max(self.due(each), now))
 
 
 def stream_for(call: Call, route: Route) -> ClientStream:
@@ -75,14 +100,13 @@ def further_request(asked: ClientRequest, said: Splicer, prefill: str, first_tok
         prefill = "no"  # with either, some targets refuse a prefill and others write prose in place of a call
     asked_for = _last_words(text) if words and prefill == "no" else ""
     if asked_for:
-        asked = _changed(
-            asked, said.extended(asked.fields, text, INSTRUCTION + OPENING_TAG + asked_for + CLOSING_TAG, used)
-        )
+        asked = _changed(asked, said.extended(asked.fields, text, hidden_message(asked_for), used))
     elif words:
         asked = _changed(asked, said.extended(asked.fields, words, None, used))  # a last space would be refused
     before = Before(
         text=text if words else "",
         asked_for=asked_for,
+        may_be_whole=_ends_as_an_answer(words),
         withheld="" if asked_for else text[len(words) :],
         # Reasoning behind a hidden message is bound to it, and its provider would refuse it on the next turn.
         keeps_reasoning=not (words or said.signed),
@@ -91,7 +115,7 @@ def further_request(asked: ClientRequest, said: Splicer, prefill: str, first_tok
     )
     is_prefill = bool(words) and not asked_for
     return Variation(
-        asked=asked, amend=partial(_flagged, prefill) if is_prefill else None, editor=partial(Seam, before)
+        asked=asked, amend=partial(_flagged, prefill) if is_prefill else None, editor=partial(Continuation, before)
     )
 
 
@@ -100,6 +124,14 @@ def _is_constrained(call: Call) -> bool:
         return not call.client.splicer or call.client.splicer.is_constrained(call.asked.fields)
     except MISSHAPEN:  # the provider will say what is wrong with it
         return True
+
+
+def _ends_as_an_answer(words: str) -> bool:
+    """On a full stop or the like, or on a closed code block. The number of a list's item is no sentence."""
+    last_line = words.rpartition("\n")[2].strip()
+    if words.count("```") % 2 or re.fullmatch(r"\d+\.", last_line):
+        return False
+    return last_line.endswith("```") or last_line.rstrip(_AFTER_A_STOP).endswith(tuple(_STOPS))
 
 
 def _last_words(text: str) -> str:

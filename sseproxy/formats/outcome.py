@@ -51,7 +51,8 @@ _CHAT_SERVERS = _table(
     length="length model_length max_length token_limit context_length context_length_exceeded incomplete",
     filtered="sensitive error_toxic moderation blocked",
     breakdown="error abort aborted cancelled canceled timeout time_limit failed network_error server_error "
-    "internal_error engine_overloaded insufficient_system_resource function_call_filter repetition",
+    "internal_error engine_overloaded insufficient_system_resource function_call_filter "
+    "repetition repetition_truncation repeat",
 )
 CHAT = ANTHROPIC | BEDROCK | GEMINI | INCOMPLETE | _CHAT_SERVERS  # proxies pass on their vendor's own reason
 

@@ -36,6 +36,7 @@ class ReplyPlan(Struct, kw_only=True, frozen=True):
     deframer: type[Deframer] = AnyDeframer
     editors: tuple[Callable[[], Editor], ...] = ()  # for a reply that is rebuilt
     issuer: str = ""  # who signs the reply's reasoning
+    gives_reasons: bool = False  # the model is known to say why it stopped, so a terminator alone proves nothing
 
 
 class Converter(ABC):

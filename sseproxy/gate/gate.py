@@ -89,7 +89,7 @@ class Gate:
             signal = self.classifier.frame(data)
             return Signal.ERROR if frame.name == b"error" else signal
         if frame.data == SENTINEL:
-            return Signal.END if self.classifier.ends_on_done else Signal.STRAY
+            return self._signal_of_done()
         if frame.shape is Shape.BYTES:
             return Signal.MORE  # raw bytes have no terminator, so only a clean close completes them
         if frame.shape is Shape.BRACKET:
@@ -99,6 +99,13 @@ class Gate:
         if frame.data in _PADDING or frame.name == b"ping":
             return Signal.OPENING
         raise ValueError("not a JSON object")
+
+    def _signal_of_done(self) -> Signal:
+        """A gateway in front of the provider may put [DONE] on a broken stream."""
+        if not self.classifier.ends_on_done:
+            return Signal.STRAY
+        is_cut = self.plan.gives_reasons and not self.tokens and self.classifier.missing_finish()
+        return Signal.BREAK if is_cut else Signal.END
 
     def _step(
         self, signal: Signal, frame: Frame | None = None, data: Json | None = None, cause: ApiError | None = None

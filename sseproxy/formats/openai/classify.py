@@ -116,10 +116,14 @@ def read_usage(usage: Json, reply: Json, **fees: int) -> tuple[Tokens, Billing]:
     units: dict[str, float] = dict(fees)
     if unexplained == tokens.reasoning:  # xAI counts reasoning beside the completion, not in it
         tokens.output += unexplained
-    elif unexplained == tokens.cached + tokens.cache_write:  # a server in front of Claude counts as Anthropic does
+    elif unexplained in (tokens.cached + tokens.cache_write, count(prompt, "audio_tokens")):
+        # A server in front of Claude counts the cache beside the prompt, and Voxtral its audio.
         tokens.input += unexplained
     elif unexplained > 0 and tokens.input and tokens.output:  # Gemini's Chat API has reasoning in the total alone
         units["output_tokens"] = tokens.output + unexplained
+    if tokens.cached <= tokens.input < tokens.cached + tokens.cache_write:
+        # OpenRouter's Gemini writes a cache and reads it in one call, and counts those tokens as both.
+        tokens.cached = max(tokens.cached - tokens.cache_write, 0)
     for medium in ("audio", "image"):
         units[f"input_{medium}_tokens"] = count(prompt, f"{medium}_tokens")
         units[f"output_{medium}_tokens"] = count(answer, f"{medium}_tokens")

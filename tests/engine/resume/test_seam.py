@@ -25,7 +25,7 @@ def test_white_space_or_tags_around_the_repeat_go_with_it(repeat):
     assert run("openai", ["openai"], [cut, saying(repeat + REST)]).result.text == STORY.text
 
 
-@pytest.mark.parametrize("new", ["\n\nA new paragraph.", "<b>bold</b>", "\n"])
+@pytest.mark.parametrize("new", ["\n\nA new paragraph.", "<b>bold</b>"])
 def test_without_a_repeat_they_are_text(new):
     assert run("openai", ["openai"], [cut, saying(new)]).result.text == SAID + new
 
