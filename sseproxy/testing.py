@@ -126,6 +126,9 @@ class FakeProvider:
                 self._script.append(turn)
             return turn
 
+    def _new_id(self) -> str:
+        return secrets.token_hex(8)
+
     def _respond(self, request: Request) -> Response:
         body = as_object(request.data)
         for name, route in _ROUTES.items():
@@ -140,7 +143,7 @@ class FakeProvider:
         if turn.refusal:
             return error_response(format, turn.refusal)
         asked = ClientRequest(
-            id=secrets.token_hex(8),
+            id=self._new_id(),
             model=str(body.get("model")),
             stream=body.get("stream") is True,
             fields={name: Raw(dumps(value)) for name, value in body.items()},

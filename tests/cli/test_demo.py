@@ -48,7 +48,7 @@ def test_it_shows_each_fault_and_its_repair(tmp_path):
     }
     assert all("✗" in sent and "✓" in got for sent, got in shown.values())
     assert "200 application/json" in shown["A [DONE] on a JSON body"][1]
-    assert '"error"' in shown["A cut stream"][1]
+    assert '"error"' in shown["A cut stream"][1] and "- data" not in shown["A cut stream"][0]
     assert [side.count("is scripted.") for side in shown["A cut stream that ends whole"]] == [0, 1]
     assert re.findall(r"Logged as (\w+)", run.stdout) == [*["repaired"] * 4, "failed", "repaired"]
 

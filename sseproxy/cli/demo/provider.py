@@ -30,6 +30,10 @@ class FaultyProvider(FakeProvider):
             return Turn(PIECES[:1], is_cut=True)
         return Turn(PIECES)
 
+    def _new_id(self) -> str:
+        """The demo asks twice, and shows each difference as the gateway's work."""
+        return "scripted"
+
     def _answer(self, request: Request, format: Format, body: Json) -> Response:
         response = super()._answer(request, format, body)
         if body.get("model") == "missing-done":
