@@ -250,9 +250,9 @@ def call(
         raise ValueError(f"{format!r} is not a format; use one of {', '.join(_PATHS)}")
     if not isinstance(body, Mapping):
         raise TypeError(f"the body must be a dict, not {type(body).__name__}")
-    if not wait and key is None:
-        raise ValueError("wait=False needs a key, under which the answer can be read later")
-    headers = {} if key is None else {"idempotency-key": str(key)}
+    if key == "" or (key is None and not wait):
+        raise ValueError("a key must not be empty, and wait=False needs a key, under which the answer is read later")
+    headers = {} if key is None else {"idempotency-key": str(key).encode().decode("latin-1")}  # as WSGI has it
     if not wait:
         headers["prefer"] = "respond-async"
     client, fields = FORMATS[format], dict(body)
@@ -261,6 +261,9 @@ def call(
     connection = Connection()
     connection.send(respond, owner, "POST", target, headers, dumps(fields))
     response = connection.response
+    if not wait and response.status_code == 200:
+        connection.close()
+        raise _failed(client, GatewayError(503, "The answer cannot be kept: stored_responses is off or failing."))
     if connection.reply and response.status_code < 300:
         return Result(connection, connection.reply, view)
     data = b"".join(connection)
