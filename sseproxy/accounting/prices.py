@@ -80,7 +80,8 @@ class Prices:
         if usd is not None:
             return Bill(usd)
         if attempt.tokens is None and "calls" in attempt.units:
-            usd = self._unpriced.per_request * attempt.units["calls"]
+            prompt = {"input_tokens": float(attempt.estimate.input if attempt.estimate else 0)}
+            usd = max(self._unpriced.per_request * attempt.units["calls"], _token_cost(self._unpriced, prompt))
         else:
             own = _counts(bounded(attempt.estimate or attempt.tokens))
             usd = sum(_token_cost(self._unpriced, each) for each in (own, *(call.units for call in billing.side_calls)))

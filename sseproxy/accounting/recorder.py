@@ -117,6 +117,7 @@ class Recorder:
         self._config, self._prices = config, Prices(config)
         if writer := self._writer.peek():
             writer.retention_days = config.server.retention_days
+            writer.metrics.named_targets = _named_targets(config)
 
     def flush(self) -> None:
         self._writer.get().flush()
@@ -131,8 +132,14 @@ class Recorder:
     def _start_writer(self) -> RowWriter:
         retention_days = self._config.server.retention_days
         writer = RowWriter(self._location, retention_days, self._cooldowns, self._metrics_folder())
+        writer.metrics.named_targets = _named_targets(self._config)
         # This runs once: at `close`, when the recorder is dropped, or at exit. It then lets go of the writer.
         self._close_writer = weakref.finalize(self, writer.close)
         if self._is_closed:
             self._close_writer()
         return writer
+
+
+def _named_targets(config: Config) -> set[str]:
+    listed = {f"{name}/{model}" for name, provider in config.providers.items() for model in provider.models}
+    return listed | {target for model in config.models.values() for target in (*model.targets, *model.overflow)}

@@ -4,8 +4,8 @@ import csv
 import io
 import json
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -13,8 +13,9 @@ from msgspec.structs import asdict
 
 from sseproxy.core.record import Attempt
 from sseproxy.storage.ledger.interface import Ledger
-from sseproxy.storage.ledger.rows import TOKEN_KINDS, Row, counts
-from sseproxy.storage.ledger.totals import LABELS, Totals, added, dollars
+from sseproxy.storage.ledger.rows import TOKEN_KINDS, Row, counts, lacks_usage
+from sseproxy.storage.ledger.store import Story
+from sseproxy.storage.ledger.totals import ATTRIBUTED_LABELS, BREAKDOWNS, LABELS, Totals, added, dollars
 
 Groups = dict[tuple[str, ...], Totals]
 Facts = dict[str, str | None]  # those without a value are left out
@@ -23,26 +24,41 @@ _HEADINGS = [name.removesuffix("_tokens") for name in Totals._fields[:-2]]
 
 
 def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) -> Groups:
-    """By some of day, key, provider, model, user and tag:NAME. A request that lacks one has an empty label for it."""
+    """By some of day, key, provider, model, team, user and tag:NAME. A request that lacks one has an empty label."""
     labels = ["period" if name == "day" else "tags" if name.startswith("tag:") else name for name in by]
     plain = [label for label in labels if label in LABELS]
     if plain == labels:
         return ledger.totals("days", labels, first_day, last_day)
 
-    # Only requests with a user or tags are in the attributed series. The others are what is left of the days'
-    # totals, which are read second so that they hold every request that the first read saw.
-    attributed = ledger.totals("attributed", labels, first_day, last_day)
+    # Only requests with a team, a user or tags are in a breakdown. The others are what is left of the days'
+    # totals, which are read last so that they hold every request that the other reads saw.
+    series = next(name for name, has in BREAKDOWNS.items() if Counter(labels) <= Counter(has) or name == "by_all")
+    attributed = [
+        *ledger.totals(series, labels, first_day, last_day).items(),
+        *_of_format_2(ledger, labels, first_day, last_day),
+    ]
     parts: defaultdict[tuple[str, ...], list[tuple[float, ...]]] = defaultdict(list)
     for values, sums in ledger.totals("days", plain or ["period"], first_day, last_day).items():
         known = dict(zip(plain, values, strict=False))
         parts[tuple(known.get(label, "") for label in labels)].append(sums)
-    for values, sums in attributed.items():
+    for values, sums in attributed:
         unattributed = tuple(value if label in LABELS else "" for label, value in zip(labels, values, strict=True))
         parts[unattributed].append(tuple(-amount for amount in sums))
         parts[tuple(map(_label, by, values))].append(sums)
     groups = {values: added(each) for values, each in parts.items()}
     rounded = {values: sums._replace(usd=abs(round(sums.usd, 9))) for values, sums in groups.items()}
     return {values: sums for values, sums in rounded.items() if any(sums)}
+
+
+def _of_format_2(
+    ledger: Ledger, labels: list[str], first_day: str, last_day: str
+) -> Iterator[tuple[tuple[str, ...], Totals]]:
+    """Its requests had no team."""
+    if {"user", "tags"} & set(labels):
+        stored = [label for label in labels if label in ATTRIBUTED_LABELS]
+        for values, sums in ledger.totals("attributed", stored, first_day, last_day).items():
+            known = dict(zip(stored, values, strict=True))
+            yield tuple(known.get(label, "") for label in labels), sums
 
 
 def _label(name: str, value: str) -> str:
@@ -94,35 +110,78 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and not value[:1].isalnum() else value
 
 
-def request_as_text(row: Row) -> str:
+def request_as_text(row: Row, story: Story | None = None) -> str:
     sections = [_section(f"Request {row.id}", _of_request(row))]
     for number, attempt in enumerate(row.attempts, 1):
         sections.append(_section(f"Attempt {number}: {attempt.target}", _of_attempt(attempt, row)))
+    if story:
+        sections.append(_of_story(story))
     return "\n".join(sections)
 
 
-def requests_as_json(rows: Sequence[Row]) -> str:
-    entries = [asdict(row) | {"charged": row.charged and asdict(row.charged)} for row in rows]
+def requests_as_json(found: Sequence[tuple[Row, Story | None]]) -> str:
+    entries = [_fields(row) | {"kept_answer": story and _story_fields(story)} for row, story in found]
     return msgspec.json.format(msgspec.json.encode(entries)).decode()
+
+
+def _fields(row: Row) -> dict[str, Any]:
+    return asdict(row) | {"charged": row.charged and asdict(row.charged), "charged_usd": row.charged_usd}
+
+
+def _story_fields(story: Story) -> dict[str, Any]:
+    usd = None if story.unpriced else story.usd
+    requests = [_fields(row) for row in story.rows]
+    return {
+        "id": story.answer_id,
+        "usd": usd,
+        "charged_usd": story.charged_usd,
+        "requests": requests,
+        "more": story.is_cut,
+    }
+
+
+def _of_story(story: Story) -> str:
+    lines = [f"Kept answer {story.answer_id}"]
+    if story.lacks_first:
+        lines.append("  The request that began it has no row: it is still running, or its worker was killed.")
+    for row in story.rows:
+        target = (
+            f" at {row.provider}/{row.provider_model}, {dollars(row.known_usd, row.unpriced)}" if row.attempts else ""
+        )
+        lines.append(
+            f"  {_clock(row.started_at)}  {row.id}  {row.key or 'a caller'} {story.role(row)}{target}: {row.ending}"
+        )
+    if story.is_cut:
+        lines.append("  More requests read it. These are the newest.")
+    lines.append(
+        f"  In all it cost {dollars(story.usd, story.unpriced)}, and budgets were charged {dollars(story.charged_usd)}."
+    )
+    return "\n".join(lines)
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
 
 
 def _of_request(row: Row) -> Facts:
     first_output = "" if row.first_output_seconds is None else f", first output after {row.first_output_seconds:.2f} s"
-    estimated = row.charged if any(each.estimate for each in row.attempts) else None
+    estimated = row.charged if row.unpriced else None
     return {
-        "started": time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(row.started_at)),
+        "started": _clock(row.started_at),
         "ending": f"{row.ending}, status {row.status}" + (", answered by the gateway" if row.local else ""),
         "error": row.error,
+        "flaw": row.flaw,
         "asked": f"{row.operation} in the {row.client_format} format" + (", streamed" if row.stream else ""),
         "model": row.model,
         "key": row.key,
+        "team": row.team,
         "user": row.user,
         "tags": ", ".join(f"{name}={value}" for name, value in row.tags.items()),
         "caller's id": row.caller_request_id,
         "time": f"{row.seconds:.2f} s{first_output}",
         "tokens": None if row.input_tokens is None else _tokens(row.tokens),
         "cost": dollars(row.known_usd, row.unpriced),
-        "budgets charged": f"{estimated.tokens:,} tokens and {dollars(estimated.usd or None)}" if estimated else None,
+        "budgets charged": f"{estimated.tokens:,} tokens and {dollars(estimated.usd)}" if estimated else None,
         "repairs": ", ".join(row.repairs),
         "dropped": ", ".join(row.dropped),
     }
@@ -133,6 +192,7 @@ def _of_attempt(attempt: Attempt, row: Row) -> Facts:
     facts = {
         "ending": attempt.ending + status + (", and the next attempt took over" if attempt.resumed else ""),
         "error": attempt.error,
+        "flaw": attempt.flaw,
         "provider's key": attempt.key,
         "provider's id": attempt.request_id,
         "time": f"{attempt.seconds:.2f} s",
@@ -141,7 +201,7 @@ def _of_attempt(attempt: Attempt, row: Row) -> Facts:
         facts["time"] = f"{attempt.seconds:.2f} s, from {attempt.after_seconds:.2f} s into the request"
         facts["tokens"] = _tokens(counts(attempt.tokens)) if attempt.tokens else None
         facts["estimate"] = _tokens(counts(attempt.estimate)) if attempt.estimate else None
-        facts["cost"] = dollars(attempt.usd, attempt.estimate is not None)
+        facts["cost"] = dollars(attempt.usd, lacks_usage(attempt))
     return facts
 
 

@@ -9,6 +9,8 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from sseproxy.accounting.limits import Balances, Limits
 from sseproxy.monitoring.health import HealthTracker
 from sseproxy.monitoring.metrics import Metrics
@@ -16,7 +18,7 @@ from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.storage.ledger.interface import HOLD_SECONDS, Ledger, index_update
 from sseproxy.storage.ledger.rows import Row
 from sseproxy.storage.ledger.store import LedgerConnection
-from sseproxy.storage.ledger.totals import expired
+from sseproxy.storage.ledger.totals import DAY, HOUR, expired
 from sseproxy.storage.location import Location, RedisAddress, StoreError
 
 INTERVAL = 0.25  # seconds between writes: what `kill -9` can lose, and how late other workers learn of spend
@@ -26,6 +28,7 @@ MAX_BACKLOG = 50_000  # rows; about 60 MB
 RETRY_SECONDS = 2.0
 INDEX_SECONDS = 2.0
 PRUNE_SECONDS = 3600.0
+DOUBT_SECONDS = 60.0  # between looks at a clock that has jumped
 DAYS_IN_MEMORY = 31
 
 log = logging.getLogger("sseproxy")
@@ -156,7 +159,10 @@ class RowWriter:
         """True if more is waiting to be removed."""
         if self.connection.problem or time.monotonic() < self._prune_at:
             return False
-        cutoffs = expired(time.time(), self.retention_days or (None if self.connection.location else DAYS_IN_MEMORY))
+        if (now := self.connection.ask(_trusted_time)) is None:
+            self._prune_at = 0 if self.connection.problem else time.monotonic() + DOUBT_SECONDS
+            return False
+        cutoffs = expired(now, self.retention_days or (None if self.connection.location else DAYS_IN_MEMORY))
         if done := self.connection.ask(lambda ledger: ledger.prune(cutoffs)):
             self._prune_at = time.monotonic() + PRUNE_SECONDS
             self.balances.forget(cutoffs.meters)
@@ -166,6 +172,24 @@ class RowWriter:
         """Whether the ledger is failing, how many rows wait for it, and how many were dropped."""
         with self._backlog_lock:
             return bool(self.connection.problem), len(self._backlog) + len(self._batch), self._dropped
+
+
+def _trusted_time(ledger: Ledger) -> float | None:
+    """The time to prune by, or None while the clock is in doubt.
+
+    A clock that is ahead for a moment would erase rows and spent budgets. So a jump of over a day since the last
+    look is believed only when a look an hour later agrees.
+    """
+    now, note = time.time(), ledger.note("clock")
+    trusted, doubted = msgspec.json.decode(note, type=tuple[float, float | None]) if note else (now, None)
+    if now <= trusted + DAY:
+        trusted, doubted = now, None
+    elif doubted is None or now < doubted:
+        doubted = now
+    elif now >= doubted + HOUR:
+        trusted, doubted = doubted, None
+    ledger.amend("clock", note, msgspec.json.encode((trusted, doubted)).decode())
+    return None if doubted else trusted
 
 
 class _SharedCooldowns:

@@ -65,19 +65,19 @@ MOST = 20  # a caller may give many requests one id
 @ledger_option
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list of the requests.")
 def show(request_id: str, config: str | None, ledger: str | None, as_json: bool) -> None:
-    """Show a request and its attempts.
+    """Show a request, its attempts, and who shared its answer.
 
     ID is the gateway's request id, the caller's x-request-id, or the id that a provider gave.
     """
     from sseproxy.accounting import reports
-    from sseproxy.storage.ledger.store import find
+    from sseproxy.storage.ledger.store import find, story_of
 
     with reading(config, ledger) as source:
         rows = find(source, request_id.strip(), MOST + 1)
+        found = [(row, story_of(source, row)) for row in rows[:MOST]]
     if not rows:
         raise click.ClickException(f"No request has the id {request_id!r}. A request has a row once it has ended.")
-    click.echo(
-        reports.requests_as_json(rows[:MOST]) if as_json else "\n\n".join(map(reports.request_as_text, rows[:MOST]))
-    )
+    texts = (reports.request_as_text(row, story) for row, story in found)
+    click.echo(reports.requests_as_json(found) if as_json else "\n\n".join(texts))
     if len(rows) > MOST:
         click.echo(f"More requests have this id. These are the newest {MOST}.", err=True)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import threading
 import time
 from bisect import bisect_left
@@ -14,19 +15,27 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from sseproxy.core.record import Attempt
 from sseproxy.monitoring.stderr import STDERR
 from sseproxy.storage.ledger.rows import TOKEN_KINDS, Row, counts
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
-# No label holds anything that a client chose, so their number is bounded by the configuration.
+# The configuration bounds every label but `model`, which has a limit of its own.
+MAX_UNNAMED_MODELS = 20  # for each provider, beside those that the configuration names
+_PLAIN_NAME = re.compile(r"[\w./:@-]+", re.ASCII)
 COUNTERS = {
     "requests": ("Requests, by the last provider tried.", ("provider", "format", "status", "ending")),
     "attempts": ("Calls to providers, fallbacks included.", ("provider", "ending")),
     "fallbacks": ("Attempts after which another key or target was tried.", ("provider",)),
     "resumes": ("Answers that broke off after output, and that a further attempt took over.", ("provider",)),
     "repairs": ("Repairs made to answers.", ("provider", "repair")),
+    "answers": ("Answers from providers, sound or flawed.", ("provider", "model")),
+    "flaws": (
+        "Answers that had a flaw, whether or not a further attempt saved the request.",
+        ("provider", "model", "flaw"),
+    ),
     "tokens": (
         "Tokens of all attempts. input includes cached and cache_write; output, reasoning.",
         ("provider", "kind"),
@@ -54,6 +63,8 @@ class Metrics:
         self._ledger_health = ledger_health
         self._numbers: Numbers = defaultdict(float)
         self._published: Numbers = {}
+        self.named_targets: set[str] = set()  # "provider/model", as the configuration has them
+        self._unnamed_models: defaultdict[str, set[str]] = defaultdict(set)  # by provider
         self._renew_at = 0.0
         self._lock = threading.Lock()
         self._publishing = threading.Lock()
@@ -70,6 +81,11 @@ class Metrics:
         with self._lock:
             for row in rows:
                 _count(row, self._numbers)
+                for attempt in row.judged:
+                    model = self._model_label(attempt)
+                    self._numbers["answers", attempt.provider, model] += 1
+                    if attempt.flaw:
+                        self._numbers["flaws", attempt.provider, model, attempt.flaw] += 1
 
     def publish(self) -> Numbers:
         """This worker's numbers, which the others can read from now on."""
@@ -122,6 +138,15 @@ class Metrics:
             buckets = list(zip(bounds, counts, strict=True))
             histogram.add_metric([provider], buckets, numbers["first_output_sum", provider])
         yield histogram
+
+    def _model_label(self, attempt: Attempt) -> str:
+        """Clients choose names, and some servers answer to any."""
+        if attempt.target in self.named_targets:
+            return attempt.model
+        seen = self._unnamed_models[attempt.provider]
+        if len(seen) < MAX_UNNAMED_MODELS and _PLAIN_NAME.fullmatch(attempt.model):
+            seen.add(attempt.model)
+        return attempt.model if attempt.model in seen else "(other)"
 
     def _of_all_workers(self) -> Numbers:
         # Publishing first keeps a counter from falling when the next scrape reaches another worker.

@@ -12,7 +12,7 @@ from sseproxy.framing.bodies import RawDeframer
 from sseproxy.framing.frame import Frame, Shape, too_large
 from sseproxy.gate.converters import BodyForwarder, Converter, ReplyPlan, StreamForwarder, unreadable
 from sseproxy.operations.operation import Operation
-from sseproxy.operations.tariffs import Images, PromptOnly, Speech, Text, Transcript
+from sseproxy.operations.tariffs import Images, Query, Speech, Text, Transcript
 from sseproxy.providers.endpoints import ChatEndpoint, Endpoint
 
 
@@ -62,8 +62,8 @@ class Complete(OtherRoute):
 
 OTHER_ROUTES = [
     Complete("complete", Text),
-    OtherRoute("rerank", PromptOnly),
-    OtherRoute("moderate", PromptOnly),
+    OtherRoute("rerank", Query),
+    OtherRoute("moderate", Query),
     OtherRoute("image", Images),
     OtherRoute("image_edit", Images),
     OtherRoute("speech", Speech),

@@ -88,6 +88,13 @@ class PromptOnly(Tariff):
         return self.reserved()
 
 
+class Query(PromptOnly):
+    """Many providers bill it by the call, and count no tokens."""
+
+    def reserved(self) -> Estimate:
+        return Estimate(Tokens(input=self.prompt), {"calls": 1})
+
+
 class Text(Tariff):
     def __init__(self, asked: ClientRequest, wire: Wire, prompt: int) -> None:
         super().__init__(asked, wire, prompt)

@@ -158,7 +158,7 @@ def test_sql_can_read_the_rows_by_column(operations, file):
 @pytest.mark.parametrize(
     ("start", "change", "problem"),
     [
-        (VERSION_1.read_bytes(), "PRAGMA user_version = 3", "has format 3.*upgrade sseproxy"),
+        (VERSION_1.read_bytes(), "PRAGMA user_version = 4", "has format 4.*upgrade sseproxy"),
         (b"", "CREATE TABLE customers (name)", "not an sseproxy ledger"),
         (b"some notes of mine\n" * 50, None, "not an sseproxy ledger"),
     ],
@@ -186,8 +186,8 @@ def test_a_missing_folder_is_refused(operations, tmp_path):
 def test_redis_of_a_newer_format_is_refused(redis_server):
     with closing(open_ledger(redis_server.address)) as ledger, redis_server.client() as server:
         ledger.append([row()])
-        assert server.set("sseproxy:version", 3, get=True) == "2"
-    with pytest.raises(UnusableStore, match="has format 3"):
+        assert server.set("sseproxy:version", 4, get=True) == "3"
+    with pytest.raises(UnusableStore, match="has format 4"):
         stored(redis_server.address)
 
 

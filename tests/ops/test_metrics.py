@@ -4,6 +4,7 @@ import tempfile
 import pytest
 
 from sseproxy.core.record import Attempt, Tokens
+from sseproxy.monitoring.metrics import MAX_UNNAMED_MODELS
 from sseproxy.server.folder import shared_between_workers
 from tests.ops.samples import HOSTILE, TOKENS, USD, metric, record
 
@@ -37,12 +38,13 @@ def test_a_request_is_counted_under_the_providers_it_tried(operations):
     assert metric(text, "first_output_seconds_sum") == 1.2
 
 
-def test_model_names_add_no_series(operations):
+def test_model_names_add_only_so_many_series(operations):
     ops = operations(False)
-    ops.record(record())
-    lines = ops.exposition()[0].count(b"\n")
-    for name in HOSTILE:
+    for name in [*HOSTILE, *map(str, range(MAX_UNNAMED_MODELS))]:
         ops.record(record(name))
+    lines = ops.exposition()[0].count(b"\n")
+    for number in range(100):
+        ops.record(record(f"more-{number}"))
     assert ops.exposition()[0].count(b"\n") == lines
 
 

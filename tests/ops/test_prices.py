@@ -190,3 +190,12 @@ def test_a_failed_look_up_loses_no_row(operations, file, monkeypatch, caplog):
     ops.close()
     assert [each.usd for each in stored(file)] == [None]
     assert "could not be priced" in caplog.text
+
+
+@pytest.mark.parametrize(("profile", "usd"), [("global", 0.5), ("us", 0.55)])
+def test_bedrock_is_priced_by_the_profile_that_was_asked_for(profile, usd):
+    settings = config(False)
+    settings.providers["aws"] = replace(settings.providers["openai"], pricing="aws")
+    model, reply = f"{profile}.anthropic.claude-opus-4-8", Billing(model="claude-opus-4-8")
+    attempt = Attempt(provider="aws", model=model, tokens=Tokens(input=100_000), billing=reply)
+    assert Prices(settings).cost_of(attempt, NOW) == pytest.approx(usd)

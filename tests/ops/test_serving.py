@@ -53,6 +53,22 @@ def test_serve_keeps_a_private_ledger_without_being_asked_and_no_prompt_in_it(se
     assert PROMPT.encode() not in ledger.read_bytes()
 
 
+def test_a_request_keeps_the_prices_that_it_began_with(serve, provider):
+    frames, renamed = answers.stream("openai"), threading.Event()
+    provider.script("m", Reply(*frames.cut, renamed, *frames.finish, *frames.terminator))
+    prices = {"before/m": {"input": 0, "output": 1e6}}
+    gateway = serve({"providers": {"before": provider.table("openai")}, "prices": prices})
+    response = ask(gateway.url, "openai", stream=True)
+    gateway.configure({"providers": {"after": provider.table("openai")}})
+    gateway.signal(signal.SIGHUP)
+    wait_for(lambda: b"provider=after" in send(gateway.url + "/").body)
+    renamed.set()
+    assert response.read().stop
+    gateway.stop()
+    [day] = json.loads(run_sseproxy("usage", "--json", folder=gateway.folder).stdout)
+    assert day["usd"] == answers.TEXT.usage.output
+
+
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
 def test_stopping_loses_no_row_not_even_of_an_open_stream(start, provider, file, stop):
     provider.script("endless", Reply(*answers.stream("openai").cut, HANG))

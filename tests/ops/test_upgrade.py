@@ -13,10 +13,11 @@ from sseproxy.accounting import writer
 from sseproxy.accounting.reports import grouped
 from sseproxy.storage.ledger import sqlite
 from sseproxy.storage.ledger.interface import index_update
-from sseproxy.storage.ledger.store import Filter, find, open_ledger, search
+from sseproxy.storage.ledger.rows import Charge
+from sseproxy.storage.ledger.store import Filter, find, open_ledger, search, story_of
 from sseproxy.storage.ledger.totals import day_of, month_of
 from sseproxy.storage.location import StoreError
-from tests.ops.samples import admitted, indexed, stored
+from tests.ops.samples import admitted, indexed, row, stored
 from tests.support.environment import wait_for
 
 
@@ -131,7 +132,7 @@ def test_the_view_requests_keeps_its_columns(file, tmp_path):
             ledger.append([])
     assert view(file) == before
     assert view(tmp_path / "new.db") == (before[0], [])
-    assert dumped(file)[0] == (2,)
+    assert dumped(file)[0] == (3,)
 
 
 def test_redis_of_format_1_is_marked_as_upgraded_by_a_gateway_and_not_by_a_reader(operations, redis_server):
@@ -140,7 +141,7 @@ def test_redis_of_format_1_is_marked_as_upgraded_by_a_gateway_and_not_by_a_reade
         contents(redis_server.address)
         assert server.get("sseproxy:version") == "1"
         operations(redis_server.address).check()
-        assert server.get("sseproxy:version") == "2"
+        assert server.get("sseproxy:version") == "3"
 
 
 def test_format_2_opens_whole(operations, location, monkeypatch):
@@ -155,6 +156,51 @@ def test_format_2_opens_whole(operations, location, monkeypatch):
     assert {labels: sums.usd for labels, sums in by_tag.items()} == {("atlas",): 0.75, ("",): 0.5}
     monkeypatch.setattr(time, "time", lambda: first.started_at)
     assert operations(location).use_of(["team"]) == {"team": (1.5, 1.5, 490)}
+
+
+def test_format_3_opens_whole(operations, location, monkeypatch):
+    restore(location, 3)
+    first, reader = stored(location)
+    assert (first.team, first.flaws, first.usd) == ("search", ["empty"], None)
+    assert first.charged == Charge(240, 0.1 + 0.003, 0.003)
+    assert (reader.operation, reader.answer_of) == ("rejoin", "req-1")
+    with closing(open_ledger(location, create=False)) as ledger:
+        assert story_of(ledger, first).rows == [first, reader]
+        assert search(ledger, Filter(flaw="empty", team="search"), 5).rows == [first]
+        assert list(ledger.totals("flawed", ["provider"], "0", "9")) == [("unpriced",)]
+        for by, label in ("team", "search"), ("user", "ann"), ("tag:project", "atlas"):
+            assert spend(ledger, by) == {(label,): 0.1, ("",): 0}
+        assert spend(ledger, "team", "user") == {("search", "ann"): 0.1, ("", ""): 0}
+    monkeypatch.setattr(time, "time", lambda: first.started_at)
+    assert operations(location).use_of(["team"]) == {"team": (0.103, 0.103, 240)}
+
+
+def spend(ledger, *by):
+    return {labels: sums.usd for labels, sums in grouped(ledger, by, "0", "9").items()}
+
+
+def test_reports_add_up_the_rows_of_formats_2_and_3(location):
+    restore(location, 2)
+    with closing(open_ledger(location, create=False)) as ledger:
+        assert spend(ledger, "team", "user") == {("", "ann"): 0.75, ("", ""): 0.5}
+    with closing(open_ledger(location)) as ledger:
+        ledger.append([row(usd=2, team="search", user="ann", tags={"project": "atlas", "other": "x"})])
+        assert spend(ledger, "user") == {("ann",): 2.75, ("",): 0.5}
+        assert spend(ledger, "tag:project") == {("atlas",): 2.75, ("",): 0.5}
+        assert spend(ledger, "team") == {("search",): 2, ("",): 1.25}
+        assert spend(ledger, "team", "user") == {("search", "ann"): 2, ("", "ann"): 0.75, ("", ""): 0.5}
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_sql_can_read_outcomes_and_flaws(file, version):
+    restore(file, version)
+    with closing(open_ledger(file)) as ledger:
+        ledger.append([])
+    rows = stored(file)
+    with closing(sqlite3.connect(file)) as db:
+        outcomes = db.execute("SELECT id, team, flaw, answer_of, charged_usd FROM outcomes").fetchall()
+        assert outcomes == [(each.id, each.team, each.flaw, each.answer_of, each.charged_usd) for each in rows]
+        assert db.execute("SELECT * FROM flaws").fetchall() == ([("req-1", 1, "empty")] if version == 3 else [])
 
 
 def test_sql_can_read_attempts_and_attribution(file):

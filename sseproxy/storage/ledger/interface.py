@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from sseproxy.storage.ledger.rows import Entry, Row
 from sseproxy.storage.ledger.totals import RECENT, Bucket, Cutoffs, Meter, Series, Totals, coarser, meters_of, tally
 
-VERSION = 2  # of the stored format
+VERSION = 3  # of the stored format
 MINUTE = 60.0
 HOLD_SECONDS = 30.0  # a hold that is not renewed lapses, so a killed worker blocks no budget for long
 NEWEST = 2**63 - 1  # a position after every row's
@@ -103,9 +103,18 @@ def marks_of(entries: Iterable[Entry]) -> list[tuple[int, int]]:
 
 def row_marks(row: Row) -> set[str]:
     marks = {f"id:{row.id}", f"ending:{row.ending}"}
-    for name, value in ("key", row.key), ("user", row.user), ("alias", row.caller_request_id):
-        if value:
-            marks.add(f"{name}:{value}")
+    named = {
+        "key": row.key,
+        "team": row.team,
+        "user": row.user,
+        "alias": row.caller_request_id,
+        "answer": row.answer_of,
+    }
+    marks.update(f"{name}:{value}" for name, value in named.items() if value)
+    if row.answer_of and row.attempts:
+        marks.add(f"takeover:{row.answer_of}")
+    if flaws := row.flaws:
+        marks.update(f"flaw:{flaw}" for flaw in (*flaws, "any"))
     for attempt in row.attempts:
         marks.add(f"provider:{attempt.provider}")
         if attempt.request_id:

@@ -28,7 +28,7 @@ from sseproxy.storage.ledger.interface import (
 )
 from sseproxy.storage.ledger.rows import Entry, Row
 from sseproxy.storage.ledger.totals import (
-    ATTRIBUTED_LABELS,
+    ALL_LABELS,
     Bucket,
     Cutoffs,
     Meter,
@@ -74,7 +74,7 @@ end
 
 # Each writer notes how many steps of its last batch are done. So a batch that is sent again, after a lost reply or
 # a command that failed, goes on from there: nothing is stored twice, and nothing is left out.
-# Format 2 only adds keys, so raising the number upgrades a ledger of format 1.
+# Each format only adds keys, so raising the number upgrades an older ledger.
 APPEND = f"""{_ADD}{_HOLD}
 local progress, digest, rows, sums = 'sseproxy:writer:' .. writer, ARGV[2], cjson.decode(ARGV[3]), cjson.decode(ARGV[4])
 local last = cjson.decode(redis.call('GET', progress) or '[]')
@@ -224,7 +224,7 @@ class RedisLedger:
         return {meter: amount for meter, (amount,) in zip(meters, found, strict=True)}
 
     def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
-        group_of = itemgetter(*map(ATTRIBUTED_LABELS.index, by))
+        group_of = itemgetter(*map(ALL_LABELS.index, by))
         parts = defaultdict(list)
         with self._connection.opened() as server:
             periods = [period for period in server.smembers(f"sseproxy:{series}") if since <= period <= until]

@@ -5,7 +5,7 @@ from operator import attrgetter
 from msgspec import MsgspecError, Struct, json
 from msgspec.structs import replace
 
-from sseproxy.core.record import Attempt, Billing, Ending, Record, Tokens
+from sseproxy.core.record import Attempt, Billing, Ending, Flaw, Record, Tokens
 
 TOKEN_KINDS = ("input", "output", "cached", "cache_write", "reasoning")
 MAX_NAME = 200
@@ -58,6 +58,10 @@ class Row(Struct, kw_only=True, array_like=True):
     user: str | None = None
     caller_request_id: str | None = None
     charged: Charge | None = None  # None only in a row of format 1
+    # Format 2 ended here.
+    team: str | None = None
+    flaw: Flaw | None = None
+    answer_of: str | None = None  # the id of the request that began the kept answer
 
     @property
     def tokens(self) -> tuple[int, int, int, int, int]:
@@ -74,6 +78,21 @@ class Row(Struct, kw_only=True, array_like=True):
     def known_usd(self) -> float:
         """The cost, or if that is unknown, the part of it that is known."""
         return sum(each.usd or 0.0 for each in self.attempts) if self.usd is None else self.usd
+
+    @property
+    def charged_usd(self) -> float:
+        return self.charged.usd if self.charged else self.usd or 0.0
+
+    @property
+    def flaws(self) -> list[Flaw]:
+        """Those of any attempt, also where a further one gave a sound answer."""
+        return list(dict.fromkeys(flaw for flaw in (*(each.flaw for each in self.attempts), self.flaw) if flaw))
+
+    @property
+    def judged(self) -> list[Attempt]:
+        """The attempts that gave an answer, sound or flawed."""
+        attempts = self.attempts if self.operation == "generate" else []
+        return [each for each in attempts if each.flaw or each.ending in ("clean", "repaired")]
 
     @property
     def unpriced(self) -> bool:
@@ -118,6 +137,9 @@ def row_of(record: Record, unpriced_usd: float = 0) -> Row:
         user=record.user and printable(record.user, MAX_ID),
         caller_request_id=record.caller_request_id and printable(record.caller_request_id, MAX_ID),
         charged=Charge(charged_tokens, record.charged_usd, unpriced_usd),
+        team=record.team and printable(record.team),
+        flaw=record.flaw,
+        answer_of=record.answer_of and printable(record.answer_of, MAX_ID),
     )
 
 

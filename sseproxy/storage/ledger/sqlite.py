@@ -25,20 +25,37 @@ from sseproxy.storage.ledger.interface import (
     marks_of,
 )
 from sseproxy.storage.ledger.rows import TOKEN_KINDS, Entry, Row
-from sseproxy.storage.ledger.totals import ATTRIBUTED_LABELS, LABELS, Cutoffs, Meter, Series, Totals, metered, tally
+from sseproxy.storage.ledger.totals import (
+    ALL_LABELS,
+    ATTRIBUTED_LABELS,
+    BREAKDOWNS,
+    LABELS,
+    Cutoffs,
+    Meter,
+    Series,
+    Totals,
+    metered,
+    tally,
+)
 from sseproxy.storage.sqlite import Schema, SqliteFile
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
 ROWS_IN_MEMORY = 1000
+_FIRST_VERSION = {"totals": 1, "attributed": 2, "breakdowns": 3}  # a reader does not upgrade a file
 
 log = logging.getLogger("sseproxy")
 
 
-def _view(name: str, fields: tuple[str, ...]) -> str:
-    columns = ", ".join(f"json_extract(json, '$[{Row.__struct_fields__.index(field)}]')" for field in fields)
-    return f"CREATE VIEW IF NOT EXISTS {name} ({', '.join(fields)}) AS SELECT {columns} FROM entries"
+def _view(name: str, fields: tuple[str, ...], **more: str) -> str:
+    """`more` has further columns, with their SQL."""
+    columns = ", ".join([*map(_field, fields), *more.values()])
+    return f"CREATE VIEW IF NOT EXISTS {name} ({', '.join([*fields, *more])}) AS SELECT {columns} FROM entries"
+
+
+def _field(name: str, part: str = "") -> str:
+    return f"json_extract(json, '$[{Row.__struct_fields__.index(name)}]{part}')"
 
 
 def _sums(name: str, labels: tuple[str, ...]) -> str:
@@ -50,9 +67,10 @@ _ATTEMPT_COLUMNS = {
     **{name: name for name in ("provider", "model", "status", "ending", "error", "seconds", "request_id", "usd")},
     **{f"{kind}_tokens": f"tokens.{kind}" for kind in TOKEN_KINDS},
 }
+_CHARGED_USD = f"coalesce({_field('charged', '[1]')}, {_field('usd')}, 0)"
 
 # A row is written as one value, at a third of the cost of a value per column. The views name its parts.
-# Format 2 only adds tables and views, so this also upgrades a file of format 1, in one short transaction.
+# Each format only adds tables and views, so this also upgrades an older file, in one short transaction.
 _TABLES = f"""
 CREATE TABLE IF NOT EXISTS entries (started_at, json);
 CREATE INDEX IF NOT EXISTS entries_by_time ON entries (started_at);
@@ -61,7 +79,12 @@ CREATE INDEX IF NOT EXISTS entries_by_time ON entries (started_at);
 CREATE VIEW IF NOT EXISTS attempts (id, number, {", ".join(_ATTEMPT_COLUMNS)}) AS SELECT requests.id, each.key + 1,
     {", ".join(f"json_extract(each.value, '$.{path}')" for path in _ATTEMPT_COLUMNS.values())}
     FROM requests, json_each(requests.attempts) AS each;
+{_view("outcomes", ("id", "started_at", "key", "team", "flaw", "answer_of"), charged_usd=_CHARGED_USD)};
+CREATE VIEW IF NOT EXISTS flaws (id, number, flaw)
+    AS SELECT requests.id, each.key + 1, json_extract(each.value, '$.flaw')
+    FROM requests, json_each(requests.attempts) AS each WHERE json_extract(each.value, '$.flaw') IS NOT NULL;
 {_sums("totals", LABELS)};
+{_sums("breakdowns", ALL_LABELS)};
 {_sums("attributed", ATTRIBUTED_LABELS)};
 CREATE TABLE IF NOT EXISTS meters (period, key, amount, PRIMARY KEY (period, key)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS holds (period, key, writer, amount, until, PRIMARY KEY (key, period, writer)) WITHOUT ROWID;
@@ -98,7 +121,7 @@ def _add_sums(table: str, labels: tuple[str, ...]) -> str:
 _LAST_POSITION = "SELECT max(position, coalesce((SELECT max(rowid) FROM entries), 0)) FROM indexed"
 _ADD_ROWS = f"INSERT INTO entries (rowid, started_at, json) SELECT ({_LAST_POSITION}) + c0, c1, c2 FROM ({_given(3)})"
 _ADD_TOTALS = _add_sums("totals", LABELS)
-_ADD_ATTRIBUTED = _add_sums("attributed", ATTRIBUTED_LABELS)
+_ADD_BREAKDOWNS = _add_sums("breakdowns", ALL_LABELS)
 _ADD_METERS = (
     f"INSERT INTO meters {_given(3)} ON CONFLICT (period, key) DO UPDATE SET amount = amount + excluded.amount"
 )
@@ -151,8 +174,8 @@ class SqliteLedger:
     def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
         values = encode([(number, row.started_at, encode(row).decode()) for number, row in enumerate(rows, 1)])
         sums = [(*bucket, *amounts) for bucket, amounts in tally(rows).items()]
-        totals = encode([each for each in sums if each[0] != "attributed"])
-        attributed = encode([each for each in sums if each[0] == "attributed"])
+        totals = encode([each for each in sums if each[0] not in BREAKDOWNS])
+        breakdowns = encode([each for each in sums if each[0] in BREAKDOWNS])
         meters, held = _amounts(metered(rows).items()), _amounts(holds)
         with self._file.transaction() as db:
             db.execute(_ADD_ROWS, {"given": values})
@@ -162,7 +185,7 @@ class SqliteLedger:
             if self._in_memory:
                 db.execute(f"DELETE FROM entries WHERE rowid <= ({_LAST_POSITION}) - {ROWS_IN_MEMORY}")
             else:
-                db.execute(_ADD_ATTRIBUTED, {"given": attributed})
+                db.execute(_ADD_BREAKDOWNS, {"given": breakdowns})
 
     def reserve(self, claims: Sequence[Claim]) -> bool:
         given = encode([(*meter, hold, room) for meter, room, hold in claims])
@@ -185,12 +208,12 @@ class SqliteLedger:
         return {meter: amount for meter, (amount,) in zip(meters, found, strict=True)}
 
     def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
-        labels = ", ".join(ATTRIBUTED_LABELS[ATTRIBUTED_LABELS.index(label)] for label in by)
+        labels = ", ".join(ALL_LABELS[ALL_LABELS.index(label)] for label in by)
         sums = ", ".join(f"sum({name})" for name in Totals._fields)
         query = f"""SELECT {labels}, {sums} FROM {_table(series)}
             WHERE series = ? AND period BETWEEN ? AND ? GROUP BY {labels}"""
         with self._file.opened() as db:
-            if series == "attributed" and self._file.version == 1:
+            if self._file.version < _FIRST_VERSION[_table(series)]:
                 return {}
             found = db.execute(query, [series, since, until]).fetchall()
         return {each[: len(by)]: Totals(*each[len(by) :]) for each in found}
@@ -266,6 +289,8 @@ class SqliteLedger:
 
 
 def _table(series: Series) -> str:
+    if series in BREAKDOWNS:
+        return "breakdowns"
     return "attributed" if series == "attributed" else "totals"
 
 

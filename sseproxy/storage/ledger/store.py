@@ -1,7 +1,7 @@
 """Opening the ledger, sharing one connection between threads, and finding rows.
 
-A search goes by a row's marks: its ids, ending, key, providers, user and tags. The index follows the rows by a few
-seconds, and a search reads the newer ones directly. So a ledger of format 1 is only one whose index is far behind.
+A search goes by a row's marks: its ids, ending, flaws, key, team, providers, user and tags. The index follows the rows
+by a few seconds, and a search reads the newer ones directly. So a ledger of format 1 is one whose index is far behind.
 """
 
 import logging
@@ -17,6 +17,7 @@ from sseproxy.storage.ledger.sqlite import SqliteLedger
 from sseproxy.storage.location import Location, RedisAddress, StoreError
 
 MAX_UNINDEXED = 5000  # rows that one search reads directly
+MAX_STORY = 200  # requests; a cached answer may be replayed any number of times
 
 T = TypeVar("T")
 
@@ -74,11 +75,44 @@ class Filter(NamedTuple):
     provider: str | None = None  # of any attempt
     user: str | None = None
     tag: str | None = None  # "name=value"
+    flaw: str | None = None  # of any attempt; "any" stands for every kind
+    team: str | None = None
 
 
 class Page(NamedTuple):
     rows: list[Row]  # newest first
     older: int | None  # the `before` of the next page; None at the end
+
+
+class Story(NamedTuple):
+    """The requests that shared one kept answer."""
+
+    answer_id: str  # that of the request which began it
+    rows: list[Row]  # oldest first. The first request has none while it runs, or if its worker was killed
+    is_cut: bool  # there are more, and only the first request and the newest others are here
+
+    @property
+    def usd(self) -> float:
+        return sum(row.known_usd for row in self.rows)
+
+    @property
+    def charged_usd(self) -> float:
+        return sum(row.charged_usd for row in self.rows)
+
+    @property
+    def lacks_first(self) -> bool:
+        return self.rows[0].id != self.answer_id
+
+    @property
+    def unpriced(self) -> bool:
+        return self.lacks_first or any(row.unpriced for row in self.rows)
+
+    def role(self, row: Row) -> str:
+        if row.id == self.answer_id:
+            return "began it"
+        return {"rejoin": "rejoined", "cached": "got it from the cache", "generate": "took over"}.get(
+            row.operation, row.operation
+        )
 
 
 def search(ledger: Ledger, wanted: Filter, count: int, before: int | None = None) -> Page:
@@ -88,9 +122,26 @@ def search(ledger: Ledger, wanted: Filter, count: int, before: int | None = None
 
 
 def find(ledger: Ledger, request_id: str, count: int = 20) -> list[Row]:
-    """The request that the gateway gave this id, or else the newest that a caller or provider gave it."""
+    """The request that the gateway gave this id, or else the newest that a caller or provider gave it.
+
+    If the request has no row, those that shared its answer may have.
+    """
     name = printable(request_id, MAX_ID)
-    return _collect(ledger, f"id:{name}", 1) or _collect(ledger, f"alias:{name}", count)
+    own = _collect(ledger, f"id:{name}", 1)
+    return own or _collect(ledger, f"alias:{name}", count) or _collect(ledger, f"answer:{name}", 1)
+
+
+def story_of(ledger: Ledger, row: Row) -> Story | None:
+    """None if no other request shared the row's answer."""
+    answer_id = row.answer_of or row.id
+    first = [row] if row.id == answer_id else _collect(ledger, f"id:{answer_id}", 1)
+    newest = _collect(ledger, f"answer:{answer_id}", MAX_STORY + 1)
+    # Those that called a provider hold the cost, so no number of readers may push them out.
+    paying = _collect(ledger, f"takeover:{answer_id}", MAX_STORY) if len(newest) > MAX_STORY else []
+    others = {each.id: each for each in (*newest[:MAX_STORY], *paying, row) if each.id != answer_id}
+    if not others:
+        return None
+    return Story(answer_id, first + sorted(others.values(), key=lambda each: each.started_at), len(newest) > MAX_STORY)
 
 
 def _collect(ledger: Ledger, mark: str, count: int) -> list[Row]:

@@ -17,12 +17,25 @@ RECENT = 32 * DAY  # no coarser series reaches further back
 
 # days: requests by day, key, provider and model. hours: requests by hour. attempts: by hour and provider.
 # resumed: those attempts that broke off and were taken over.
-# attributed: like days, but also by user and tags, and only of the requests that have either.
+# answers, flawed: the attempts that gave an answer, and those whose answer had a flaw, by day, provider and model.
+# by_all: like days, but also by user, tags and team, and only of the requests that have any of these.
+# by_team, by_user, by_tag: parts of that with fewer labels, so that the usual reports read few sums.
+# attributed: what format 2 wrote in place of those four. It has no team, and is only read.
 # models, keys and months: the days again but coarser, and only the latest, so that the status page reads few sums.
 # They are by day, provider and model; by day and key; and by month and key.
-Series = Literal["days", "hours", "attempts", "resumed", "attributed", "models", "keys", "months"]
+Series = Literal[
+    "days", "hours", "attempts", "resumed", "answers", "flawed", "models", "keys", "months",
+    "by_all", "by_team", "by_user", "by_tag", "attributed",
+]  # fmt: skip
 LABELS = ("period", "key", "provider", "model")
 ATTRIBUTED_LABELS = (*LABELS, "user", "tags")  # the tags as one JSON object
+ALL_LABELS = (*ATTRIBUTED_LABELS, "team")
+BREAKDOWNS: dict[Series, tuple[str, ...]] = {  # the labels that each one fills in; the smallest come first
+    "by_team": (*LABELS, "team"),
+    "by_user": ("period", "key", "user"),
+    "by_tag": ("period", "tags"),  # a request counts once for each of its tags
+    "by_all": ALL_LABELS,
+}
 Bucket = tuple[str, ...]  # a series and its labels, empty where there is none
 Meter = tuple[str, str]  # a period and a key
 
@@ -107,19 +120,34 @@ def tally(rows: Iterable[Row]) -> dict[Bucket, Totals]:
     parts: defaultdict[Bucket, list[tuple[float, ...]]] = defaultdict(list)
     for row in rows:
         hour = hour_of(row.started_at)
-        attribution = (row.user or "", _as_label(row.tags)) if row.user or row.tags else None
         for provider, model, part in _by_target(row):
             labels = (hour[:10], row.key or "", provider, model)
             parts["days", *labels].append(part)
             parts["hours", hour, "", "", ""].append(part)
-            if attribution:
-                parts["attributed", *labels, *attribution].append(part)
+            for bucket in _breakdowns(row, *labels):
+                parts[bucket].append(part)
+        for attempt in row.judged:
+            parts["answers", hour[:10], "", attempt.provider, attempt.model].append(_ONE[attempt.ending])
+            if attempt.flaw:
+                parts["flawed", hour[:10], "", attempt.provider, attempt.model].append(_ONE[attempt.ending])
         for attempt in row.attempts:
             parts["attempts", hour, "", attempt.provider, ""].append(_ONE[attempt.ending])
             if attempt.resumed:
                 parts["resumed", hour, "", attempt.provider, ""].append(_ONE[attempt.ending])
     sums = _added_up(parts)
     return sums | coarser(sums)
+
+
+def _breakdowns(row: Row, day: str, key: str, provider: str, model: str) -> Iterator[Bucket]:
+    user, team = row.user or "", row.team or ""
+    if team:
+        yield "by_team", day, key, provider, model, "", "", team
+    if user:
+        yield "by_user", day, key, "", "", user, "", ""
+    for name, value in row.tags.items():
+        yield "by_tag", day, "", "", "", "", _as_label({name: value}), ""
+    if team or user or row.tags:
+        yield "by_all", day, key, provider, model, user, _as_label(row.tags), team
 
 
 def coarser(sums: dict[Bucket, Totals]) -> dict[Bucket, Totals]:
@@ -169,20 +197,27 @@ def metered(rows: Iterable[Row]) -> dict[Meter, float]:
 
 
 def expired(now: float, retention_days: int | None) -> Cutoffs:
-    """Whole days go at once, so rows and totals agree. This month's meters stay whatever the retention."""
+    """Whole days go at once, so rows and totals agree. This month's meters stay whatever the retention.
+
+    Last month's stay for two more days, in case the clock is a little ahead.
+    """
     oldest = max(now // DAY - retention_days, 0) * DAY if retention_days else 0
-    first_day, yesterday = day_of(oldest), day_of(now - DAY)
+    first_day, yesterday, month = day_of(oldest), day_of(now - DAY), month_of(now - 2 * DAY)
+    recent_day = max(first_day, day_of(now - RECENT))
     periods: dict[Series, str] = {
         "days": first_day,
         "attributed": first_day,
-        "models": max(first_day, day_of(now - RECENT)),
-        "months": month_of(now),
+        **dict.fromkeys(BREAKDOWNS, first_day),
+        "models": recent_day,
+        "answers": recent_day,
+        "flawed": recent_day,
+        "months": month,
         "keys": yesterday,
         "hours": yesterday,
         "attempts": yesterday,
         "resumed": yesterday,
     }
-    return Cutoffs(oldest, periods, month_of(now))
+    return Cutoffs(oldest, periods, month)
 
 
 def dollars(usd: float | None, unpriced: int = 0) -> str:

@@ -8,7 +8,7 @@ from sseproxy.accounting.limits import EPSILON, Use
 from sseproxy.config.keys import Key
 from sseproxy.storage.ledger.interface import MINUTE
 from sseproxy.storage.ledger.store import Filter, search
-from sseproxy.storage.ledger.totals import Totals, day_of, month_of
+from sseproxy.storage.ledger.totals import Totals, month_of
 from sseproxy.storage.location import StoreError
 from sseproxy.web.status_pages.rendering import Site, number_in, render
 
@@ -21,7 +21,6 @@ class Budget(NamedTuple):
     limit: float
     period: str
     in_dollars: bool
-    unpriced: int = 0  # requests of the period whose cost is not known in full
 
     @property
     def spent(self) -> bool:
@@ -48,10 +47,9 @@ def keys_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
 
 def standings(site: Site, now: float) -> list[Standing]:
     """Keys that are being refused come first, and then those that cost most."""
-    today, this_month = day_of(now), month_of(now)
+    this_month = month_of(now)
     with site.recorder.ledger.reader() as ledger:
         month = ledger.totals("months", ["key"], this_month, this_month)
-        day = ledger.totals("keys", ["key"], today, today)
         has_rates = any(key.settings.requests_per_minute for key in site.keys)
         failed = search(ledger, Filter(ending="failed"), REFUSALS).rows if has_rates else []
     refused = {row.key for row in failed if row.status == 429 and not row.attempts and row.started_at > now - MINUTE}
@@ -59,18 +57,18 @@ def standings(site: Site, now: float) -> list[Standing]:
     found = []
     for key in site.keys:
         sums = month.pop((key.name,), Totals())
-        budgets = _budgets(key, use[key.name], day.get((key.name,), Totals()), sums)
+        budgets = _budgets(key, use[key.name])
         found.append(Standing(key.name, key, _state(key, budgets, key.name in refused), budgets, sums))
     found += [Standing(name, None, "removed" if name else "", [], sums) for (name,), sums in month.items()]
     return sorted(found, key=_rank)
 
 
-def _budgets(key: Key, use: Use, day: Totals, month: Totals) -> list[Budget]:
+def _budgets(key: Key, use: Use) -> list[Budget]:
     limits, budgets = key.settings, []
     if limits.usd_per_month is not None:
-        budgets.append(Budget(use.usd_this_month, limits.usd_per_month, "this month", True, month.unpriced))
+        budgets.append(Budget(use.usd_this_month, limits.usd_per_month, "this month", True))
     if limits.usd_per_day is not None:
-        budgets.append(Budget(use.usd_today, limits.usd_per_day, "today", True, day.unpriced))
+        budgets.append(Budget(use.usd_today, limits.usd_per_day, "today", True))
     if limits.tokens_per_day is not None:
         budgets.append(Budget(use.tokens_today, limits.tokens_per_day, "today", False))
     return budgets

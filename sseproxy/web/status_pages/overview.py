@@ -15,6 +15,8 @@ from sseproxy.web.status_pages.rendering import Site, render
 
 RECENT = 10
 TOP = 8
+FLAW_DAYS = 7
+FLAW_ROWS = 20
 MAX_MODEL = 200
 PLACEHOLDER = "MODEL"
 
@@ -23,6 +25,13 @@ class ProviderHealth(NamedTuple):
     name: str
     state: State
     history: History
+
+
+class FlawRate(NamedTuple):
+    provider: str
+    model: str
+    answers: int
+    flawed: int
 
 
 def overview(site: Site, query: Mapping[str, str]) -> str:
@@ -47,6 +56,7 @@ def overview(site: Site, query: Mapping[str, str]) -> str:
         is_placeholder=model is None,
         known_models=known,
         top=TOP,
+        flaw_days=FLAW_DAYS,
         **figures,
     )
 
@@ -77,8 +87,21 @@ def _figures(ledger: Ledger, now: float) -> dict[str, Any]:
         "attempts": by("provider", "attempts", hours),
         "resumed": by("provider", "resumed", hours),
         "models": sorted(models.items(), key=lambda each: (-each[1].usd, -each[1].requests))[:TOP],
+        "flaw_rates": _flaw_rates(ledger, days[-FLAW_DAYS], days[-1]),
         "recent": ledger.recent(RECENT),
     }
+
+
+def _flaw_rates(ledger: Ledger, first_day: str, last_day: str) -> list[FlawRate]:
+    """The targets with most flaws, and then the busiest. The hosts of one model stand together."""
+    flawed = ledger.totals("flawed", ["provider", "model"], first_day, last_day)
+    answers = ledger.totals("answers", ["provider", "model"], first_day, last_day)
+    rates = [
+        FlawRate(provider, model, sums.requests, flawed.get((provider, model), Totals()).requests)
+        for (provider, model), sums in answers.items()
+    ]
+    shown = sorted(rates, key=lambda each: (-each.flawed, -each.answers))[:FLAW_ROWS]
+    return sorted(shown, key=lambda each: (each.model.rpartition("/")[2].casefold(), each.provider))
 
 
 def _models(config: Config, recent: list[Row]) -> list[str]:

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 from urllib.parse import quote, urlencode
 
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.config import Config
 from sseproxy.config.keys import Key
+from sseproxy.core.record import Flaw
 from sseproxy.core.version import __version__
+from sseproxy.storage.ledger.rows import lacks_usage
 from sseproxy.storage.ledger.totals import DAY, ENDINGS, HOUR, dollars
 
 if TYPE_CHECKING:
@@ -118,7 +120,14 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.globals.update(ENDINGS=ENDINGS, SCRIPT=SCRIPT, version=__version__, dollars=dollars)
+    templates.globals.update(
+        ENDINGS=ENDINGS,
+        FLAWS=get_args(Flaw),
+        lacks_usage=lacks_usage,
+        SCRIPT=SCRIPT,
+        version=__version__,
+        dollars=dollars,
+    )
     templates.filters.update(
         short=_short,
         duration=_duration,

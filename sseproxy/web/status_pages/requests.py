@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from sseproxy.storage.ledger.interface import Ledger
-from sseproxy.storage.ledger.store import Filter, Page, find, search
+from sseproxy.storage.ledger.store import Filter, Page, find, search, story_of
 from sseproxy.storage.location import StoreError
 from sseproxy.web.status_pages.rendering import Site, number_in, render
 
@@ -31,10 +31,11 @@ def request_page(site: Site, request_id: str) -> tuple[str, int]:
     try:
         with site.recorder.ledger.reader() as ledger:
             rows = find(ledger, request_id, PAGE)
+            story = story_of(ledger, rows[0]) if len(rows) == 1 else None
     except StoreError as error:
         return render("found.html", site, str(error), sought=request_id), 503
     if len(rows) == 1:
-        return render("request.html", site, None, row=rows[0]), 200
+        return render("request.html", site, None, row=rows[0], story=story), 200
     return render("found.html", site, None, sought=request_id, rows=rows, most=PAGE), 200 if rows else 404
 
 
