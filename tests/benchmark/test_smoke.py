@@ -20,7 +20,7 @@ from tests.support.serve import run_python
     [
         ([], [6, 2, 1, 4]),
         (["cpu", "delay", "--chart", "chart.svg"], [20, 8, 9, 2]),
-        (["growth", "memory", "capacity"], [3, 2, 8, 6, 2, 4, 4]),
+        (["growth", "memory", "capacity", "library"], [3, 2, 8, 6, 2, 4, 4, 2, 2]),
     ],
     ids=["conclusions", "cpu and delay", "the other details"],
 )
