@@ -20,7 +20,7 @@ from sseproxy.config.keys import Key, key_entry
 from sseproxy.config.loading import outline, unmatched
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
-from sseproxy.storage.keys.store import PREFIX, KeyStore, StoredKey, digest_of, open_key_store
+from sseproxy.storage.keys.store import PREFIX, KeysMarker, KeyStore, StoredKey, digest_of, open_key_store
 from sseproxy.storage.location import StoreError, locate
 
 NONE = "none"
@@ -132,6 +132,8 @@ def _opened(path: str | None, changing: str | None = None) -> Iterator[tuple[Key
             raise ConfigError(f"{path}: server.ledger is false, and keys are stored beside the ledger; set one")
         with closing(open_key_store(ledger)) as store:
             yield store, config
+        if changing:
+            KeysMarker(ledger, config.folder).set()
     except (ConfigError, StoreError) as error:
         raise click.ClickException(str(error)) from None
 

@@ -53,7 +53,7 @@ class Server(Table, kw_only=True, frozen=True):
     send_timeout: Seconds = 60
     drain_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 25
     max_request_bytes: Count = 64 * MIB
-    max_pending_bytes: Count = 256 * MIB
+    max_pending_bytes: Count = 128 * MIB
     max_event_bytes: Count = 32 * MIB
     max_folded_bytes: Count = 128 * MIB
     on_cut: OnCut = "error"

@@ -79,6 +79,7 @@ class Call(Struct, frozen=True, kw_only=True):
     # The steps add these.
     capture: Capture | None = None
     hold: Callable[[int], None] = lambda size: None  # counts bytes of the body against the slot, or refuses them
+    hold_reply: Callable[[int], None] | None = None  # is told how much of a provider's reply is in memory, and may wait
     restored_ids: frozenset[str] = frozenset()  # of the input items that came from the store
     editors: tuple[Callable[[], Editor], ...] = ()  # with any, the reply is rebuilt
     names_state: bool = False  # it names an id that some provider may hold

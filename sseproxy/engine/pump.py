@@ -39,6 +39,7 @@ class Pump:
     def __init__(self, source: ProviderReply, gate: Gate, call: Call) -> None:
         self.source, self.reader, self.gate = source, source.reader, gate
         self._server, self._caller, self._capture = call.server, call.caller, call.capture
+        self._hold = call.hold_reply
         self.heard_by_client_at = self._began = monotonic()
         self._first_output_at: float | None = None
         self._ended_at: float | None = None
@@ -48,7 +49,7 @@ class Pump:
         """The client's writes, up to but not with a success ending. `final` says that no target could take over."""
         server = self._server
         reader, gate, stream, note_reads = self.reader, self.gate, self.gate.stream, self._caller.note_reads
-        reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None)
+        reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None, self._hold)
         first_output, idle = timeouts(server, self.source.target)
         keepalive = server.keepalive if gate.plan.asked.stream and not gate.plan.asked.raw else inf
         now, self.heard_by_client_at = monotonic(), silent_since
@@ -85,6 +86,9 @@ class Pump:
                 waited = monotonic() - now  # a slow client is not the provider's fault
                 now, deadline = now + waited, deadline + waited
                 self.heard_by_client_at = now if is_heard else self.heard_by_client_at
+            if gate.outputs:  # so this is a stream; a JSON body stays in memory until its end
+                pieces, written = [], b""
+                reader.passed_on()
 
     def outcome(self) -> Outcome:
         gate, whole = self.gate, self.gate.state is DONE

@@ -95,7 +95,8 @@ class Reply:
         try:
             yield from writes
         except ClientLeft:
-            pass
+            if self.status is not None:  # one that only half-closed still reads, and must not get HTTP's last chunk
+                raise ConnectionResetError from None
         except Exception as error:
             self.error = as_api_error(error, self.call)
         if self.error:

@@ -113,7 +113,7 @@ class _Turn:
     def _gather(self) -> Conversation:
         call = self._call
         items = history.items_of(call.asked.fields.get("input"))
-        request = (call.owner.name, _previous_id(call), items, self._heads, call.server.max_request_bytes)
+        request = (call.owner.name, _previous_id(call), items, self._heads, call.server.max_request_bytes, call.hold)
         try:
             return gather(self._store, *request)
         except GatewayError:
@@ -233,7 +233,9 @@ def _look_up(call: Call, next: Next, store: Store | None, backends: Backends) ->
     owner, response_id, query = call.owner, call.asked.route["id"], dict(call.asked.query)
     if query.get("stream", "").lower() == "true":
         raise bad_request("stream", "is not offered for a stored response. Ask for it as JSON.")
-    found = store.response(owner.name, response_id) if store else None
+    found = (
+        store.response(owner.name, response_id, call.hold, with_input=call.operation is LIST_INPUT) if store else None
+    )
     holder = backends.router.account(*found) if isinstance(found, Account) else None
     if store and isinstance(found, StoredTurn):
         reply = own_answer(call, dumps(_stored_answer(call, found, query)))

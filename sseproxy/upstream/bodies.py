@@ -121,7 +121,7 @@ def gathered(batches: Batches, post: Callable[[bytes], Response], lease: Lease, 
             batches.used.pop()
             return response
         with closing(response):
-            batches.add(_content(response, limit), response.headers)
+            batches.add(_content(response, lease, limit), response.headers)
         lease.release()
         _check_size(batches.size, limit)
         whole.headers = response.headers
@@ -129,11 +129,13 @@ def gathered(batches: Batches, post: Callable[[bytes], Response], lease: Lease, 
     return whole
 
 
-def _content(response: Response, limit: int) -> bytes:
+def _content(response: Response, lease: Lease, limit: int) -> bytes:
     content = bytearray()
     try:
         for data in response.iter_content(READ_SIZE):
             content += data
+            if lease.on_read:
+                lease.on_read(len(data))
             _check_size(len(content), limit)
     except (OSError, ValueError, HTTPError) as error:
         raise broken(error) from None

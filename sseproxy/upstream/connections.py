@@ -4,6 +4,7 @@ import http.client
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
@@ -27,6 +28,7 @@ class Lease:
 
     def __init__(self) -> None:
         self.cancelled = self.connected = self.reused = self.needs_new_connection = False
+        self.on_read: Callable[[int], None] | None = None  # is told of bytes that the call reads before it returns
         self._connection: _LeasedConnection | None = None
         self._socket: Any = None
 

@@ -43,13 +43,20 @@ class ResponseReader:
         self._lease = lease or Lease()
         self._queue: SimpleQueue[Piece | None] = SimpleQueue()
         self._caught_up = threading.Event()
+        self._hold: Callable[[int], None] | None = None
+        self._is_holding = False
+        self._read_bytes = self._queued_bytes = self._taken_bytes = self._passed_bytes = 0
 
     @property
     def was_sent(self) -> bool:
         return self._lease.connected
 
-    def start(self, line_limit: int | None) -> None:
-        """With no limit, the body is not split into lines, whatever it looks like."""
+    def start(self, line_limit: int | None, hold: Callable[[int], None] | None = None) -> None:
+        """With no limit, the body is not split into lines, whatever it looks like.
+
+        `hold` is told how many bytes have been read and not yet passed on, whenever those are many.
+        """
+        self._hold, self._lease.on_read = hold, self._count
         self._caught_up.set()
         try:
             threads.start(partial(self._run, line_limit))
@@ -69,9 +76,17 @@ class ResponseReader:
                     break
         except Empty:
             pass
+        self._taken_bytes = self._queued_bytes
         if not self._caught_up.is_set():
             self._caught_up.set()
         return taken
+
+    def passed_on(self) -> None:
+        """All that was taken has gone to the client."""
+        self._passed_bytes = self._taken_bytes
+        if self._is_holding and self._hold and self._read_bytes - self._passed_bytes <= MAX_AHEAD:
+            self._is_holding = False
+            self._hold(0)
 
     def close(self) -> None:
         self._lease.cancel()
@@ -82,12 +97,14 @@ class ResponseReader:
             with closing(self._response()) as response:
                 reads = self._reads(response)
                 for piece in pieces(reads, line_limit) if line_limit and response.status_code < 300 else reads:
+                    self._queued_bytes = self._read_bytes
                     self._queue.put(piece)
         except ApiError as error:
             self.failure = error.with_traceback(None)
         except Exception as error:  # our own fault, which the request's thread raises
             self.failure = error
         finally:
+            self._lease.on_read = None  # it refers back to this reader
             self._lease.release()
             self._queue.put(None)
 
@@ -110,6 +127,7 @@ class ResponseReader:
             for data in reads:
                 self.heard_at = monotonic()
                 ahead = len(data) if self._queue.empty() else ahead + len(data)
+                self._count(len(data))
                 yield data
                 if ahead > MAX_AHEAD:
                     self._wait_for_client()
@@ -117,6 +135,12 @@ class ResponseReader:
                     return
         except (OSError, ValueError, HTTPError) as error:
             self.failure = broken(error)
+
+    def _count(self, size: int) -> None:
+        self._read_bytes += size
+        if (kept := self._read_bytes - self._passed_bytes) > MAX_AHEAD and self._hold:
+            self._is_holding = True
+            self._hold(kept)
 
     def _wait_for_client(self) -> None:
         self._caught_up.clear()

@@ -71,7 +71,7 @@ def _receive(
     call: Call,
 ) -> Call:
     if upload:
-        text = dumps(read_form(request, call.server, upload))
+        text = dumps(read_form(request, call.server, upload, call.hold))
         call.hold(len(text))
     else:
         text = read_body(request, call.server, call.hold)

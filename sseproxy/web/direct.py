@@ -96,8 +96,10 @@ class Connection:
             self._deadline = monotonic() + self._timeout
             try:
                 return next(self._writes)
-            except BaseException:
+            except BaseException as error:
                 self._release()
+                if self.was_cut_off and isinstance(error, ConnectionResetError):  # that is meant for a server
+                    raise StopIteration from None
                 raise
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from sseproxy.core.jsontext import Json, as_object, check_size, present
+from sseproxy.core.jsontext import Json, present, raw_object, split_object
 from sseproxy.core.model import (
     JSON_ONLY,
     Call,
@@ -165,8 +165,8 @@ def _assistant(message: Message, to: Destination) -> list[Json]:
     if to.quirks.reasoning_content == "always" or (thoughts and to.quirks.reasoning_content == "given"):
         rendered["reasoning_content"] = "".join(thought.text for thought in thoughts)
     for thought in thoughts:
-        check_size((thought.signature or "").encode(errors="replace"))
-        signed = as_object(thought.signature or "") or {}
+        signature = raw_object(thought.signature or "")
+        signed: Json = split_object(signature) if signature else {}  # parsed, it could take 20 times its size
         if calls and "extra_content" in signed:
             calls[0].setdefault("extra_content", signed["extra_content"])
         elif "reasoning_details" in signed:
