@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import inf
 from wsgiref.types import WSGIEnvironment
@@ -73,6 +73,7 @@ class Call(Struct, frozen=True, kw_only=True):
     # The body stays on the socket until its owner has passed the limits and has a slot.
     receive: Callable[[Call], Call] | None = None
     body: Fields = {}  # as the client spelled it
+    path: Mapping[str, str] = {}  # the route, and its parts that vary
     read: Callable[[Fields], ClientRequest] | None = None  # says what such a body asks for
     asked: ClientRequest = ClientRequest()
 
@@ -84,6 +85,8 @@ class Call(Struct, frozen=True, kw_only=True):
     editors: tuple[Callable[[], Editor], ...] = ()  # with any, the reply is rebuilt
     names_state: bool = False  # it names an id that some provider may hold
     route: Route | None = None
+    answer_of: str | None = None  # the request that began the kept answer which this one reads or takes over
+    already_sent: bytes = b""  # of that answer, by a worker that is gone
 
     @property
     def operation(self) -> Operation:

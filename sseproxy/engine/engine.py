@@ -18,15 +18,20 @@ Sink = Callable[[Record], object]
 
 class Engine:
     def __init__(self, steps: Sequence[Step], answer: Next) -> None:
-        self._first = partial(_run, lambda call, _: answer(call), answer)
-        for step in reversed(steps):
-            self._first = partial(_run, step, self._first)
+        self._first = chained(steps, answer)
 
     def open(self, call: Call) -> Reply:
         """Returns once the status is known. The caller must close the reply."""
         reply = self._first(call)
         reply.begin()
         return reply
+
+
+def chained(steps: Sequence[Step], answer: Next) -> Next:
+    first = partial(_run, lambda call, _: answer(call), answer)
+    for step in reversed(steps):
+        first = partial(_run, step, first)
+    return first
 
 
 def report(sinks: Sequence[Sink], call: Call, next: Next) -> Reply:

@@ -3,6 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from math import ceil
 
@@ -11,6 +13,7 @@ from sseproxy.core.record import Ending, Record
 from sseproxy.engine import headers
 from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.recording import MAX_RECORDED_TEXT, without_key
+from sseproxy.upstream import threads
 
 CLIENT_LEFT = 499
 
@@ -36,6 +39,10 @@ class Reply:
         self.on_close: list[Callable[[], object]] = []  # the client has all that it will get
         self.on_record: list[Callable[[Record], object]] = []
 
+        # A step sets these for work that outlives the client.
+        self.detach: Callable[[], Reply] | None = None  # gives this reply to a thread, and returns one for the client
+        self.linger: Callable[[], object] | None = None  # `close` leaves the clean-up to a thread that runs this first
+
         self._first_output_seconds: float | None = None
         self._is_delivered = self._is_closed = False
 
@@ -53,7 +60,7 @@ class Reply:
         if first is None:
             self.close()
             return
-        if not self.is_stream:
+        if not self.is_stream and self.status != 204:
             self.headers["content-length"] = str(len(first))
         self.writes = chain((first,), self.writes, self._after_last_write())
 
@@ -63,28 +70,45 @@ class Reply:
             return
         self._is_closed = True
         self.record = self._own_record()  # now, since what is still read from a provider reaches no client
+        if self.linger:
+            with suppress(RuntimeError):  # the system allows no more threads
+                threads.start(partial(self._clean_up, self.record))
+                return
+            self.linger = None
+        self._clean_up(self.record)
+
+    def _clean_up(self, record: Record) -> None:
         try:
+            if self.linger:
+                self.linger()
             for callback in self.on_close:
                 callback()
         finally:
-            self.record = self._completed(self.record)
+            self.record = self._completed(record)
             for key in self.call.caller.keys:
                 self.record = without_key(self.record, key)
             for take in self.on_record:
                 take(self.record)
             # These refer back to the reply, and would keep the request in memory until a collection.
             self.on_request_dropped, self.on_whole, self.on_close, self.on_record = [], [], [], []
-            self.writes = iter(())
+            self.writes, self.linger = iter(()), None
 
-    def answer_locally(self, body: bytes) -> Iterator[bytes]:
+    def answer_locally(self, body: bytes, status: int = 200) -> Iterator[bytes]:
         self.is_local = True
         self._note_whole(body)
-        self._settle(200)
+        self._settle(status)
         yield body
 
     def _note_whole(self, ending: bytes) -> None:
         self.ending = ending
         for callback in self.on_whole:
+            callback()
+
+    def _drop_request(self) -> None:
+        """Nothing will need it again, and the stream may be long."""
+        self.call.body.clear()
+        self.call.asked.fields.clear()
+        for callback in self.on_request_dropped:
             callback()
 
     def _settle(self, status: int) -> None:
@@ -139,6 +163,7 @@ class Reply:
             model=call.asked.model[:MAX_RECORDED_TEXT] or None,
             first_choice=call.route.first_choice if call.route else None,
             local=self.is_local,
+            answer_of=call.answer_of,
             status=self.status or CLIENT_LEFT,
             ending=self._recorded_ending(),
             error=self.error.message[:MAX_RECORDED_TEXT] if self.error else None,
@@ -156,11 +181,11 @@ def refusal(call: Call, error: ApiError) -> Reply:
     return reply
 
 
-def own_answer(call: Call, body: bytes) -> Reply:
+def own_answer(call: Call, body: bytes, status: int = 200) -> Reply:
     """A JSON body that needs no provider."""
 
     def writes() -> Iterator[bytes]:
-        yield from reply.answer_locally(body)
+        yield from reply.answer_locally(body, status)
 
     reply = Reply(call, writes())
     return reply

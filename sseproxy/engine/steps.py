@@ -12,7 +12,11 @@ from sseproxy.core.record import Record
 from sseproxy.engine import admission
 from sseproxy.engine.attempts import from_targets
 from sseproxy.engine.call import Call
-from sseproxy.engine.engine import Engine, Next, Sink, Step, report
+from sseproxy.engine.engine import Engine, Next, Sink, Step, chained, report
+from sseproxy.engine.kept.background import Background
+from sseproxy.engine.kept.cache import use_cache
+from sseproxy.engine.kept.keeper import Keeper
+from sseproxy.engine.kept.takeover import TakenOver
 from sseproxy.engine.local import reply_locally
 from sseproxy.engine.outbound import Backends
 from sseproxy.engine.reply import Reply
@@ -20,6 +24,7 @@ from sseproxy.engine.slots import Slots
 from sseproxy.engine.stored import StoredResponses
 from sseproxy.monitoring.captures import Capture
 from sseproxy.monitoring.traces import Tracer
+from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.responses.store import Store
 
 
@@ -29,6 +34,7 @@ def gateway_engine(
     slots: Slots,
     recorder: Recorder,
     store: Store | None,
+    answers: AnswerStore | None,
     tracer: Tracer,
     hook: Step | None,
     answer_hook: Step | None,
@@ -36,20 +42,33 @@ def gateway_engine(
 ) -> Engine:
     config, stored = backends.config, StoredResponses(store, backends)
     server, prices = config.server, Prices(config)
-    steps: list[Step | None] = [
+    recording: list[Step | None] = [
         slots.track,
         partial(report, sinks),
         answer_hook,
         partial(_trace, tracer),
         partial(_record, recorder, prices),
         partial(_capture, config.folder / server.captures) if server.captures else None,
+    ]
+    # A take-over has been admitted already, and has passed the hook. Like any further attempt, it is not refused.
+    taking_over = [*recording, slots.take, stored.serve, partial(_route, backends)]
+    keeper = Keeper(answers, chained([step for step in taking_over if step], partial(TakenOver, backends)))
+    is_caching = any(model.cache for model in config.models.values())
+    steps: list[Step | None] = [
+        keeper.detach,
+        *recording,
         admission.check_head,
         partial(admission.check_limits, recorder),
+        keeper.delete,
         slots.take,
         admission.receive_body,
         partial(admission.check_model, backends.router),
+        keeper.join,
         stored.open_for_hook if hook else None,
         hook,
+        Background(keeper, store, backends).serve,
+        keeper.keep_request,
+        partial(use_cache, keeper, backends.router) if is_caching else None,
         stored.serve,
         reply_locally if server.local_replies else None,
         partial(_route, backends),

@@ -18,11 +18,19 @@ from sseproxy.engine.reply import Reply, own_answer
 from sseproxy.formats.interfaces import plain, value_of
 from sseproxy.formats.responses import history
 from sseproxy.formats.responses.history import SUMMARY, TRIGGER, Compactor, Head
-from sseproxy.operations.conversations import DELETE_RESPONSE, GENERATE, LIST_INPUT, STORED_OPERATIONS
-from sseproxy.routing.router import Route, Target
+from sseproxy.operations.conversations import (
+    CANCEL_RESPONSE,
+    DELETE_RESPONSE,
+    GENERATE,
+    GET_RESPONSE,
+    LIST_INPUT,
+    STORED_OPERATIONS,
+)
+from sseproxy.routing.router import Route, Router, Target
 from sseproxy.storage.responses.store import TIDY_SECONDS, Account, Store, StoredTurn
 
-_PASSED_QUERY = ("after", "limit", "order", "include", "include[]")  # never `key`
+# Of a query, only these go to a provider, and so never `key`.
+_PASSED_QUERY = ("after", "limit", "order", "include", "include[]", "stream", "starting_after", "include_obfuscation")
 
 log = logging.getLogger("sseproxy")
 
@@ -68,7 +76,7 @@ class _Turn:
 
     def serve(self, next: Next) -> Reply:
         call, fields = self._call, self._call.asked.fields
-        passing, translated = self._targets()
+        passing, translated = split_targets(self._backends.router, call)
         has_trigger = any(head.kind == TRIGGER for head in self._heads)
         wants_summary = call.operation.summarizes or has_trigger
         wants_keeping = call.operation is GENERATE and plain(fields.get("store")) is not False
@@ -100,16 +108,6 @@ class _Turn:
             _Saver(keep_in, reply, earlier).attach()
         return reply
 
-    def _targets(self) -> tuple[list[Target], list[Target]]:
-        """Those that the request passes through to, and those that it is translated for."""
-        asked, client = self._call.asked, self._call.client
-        passing: list[Target] = []
-        translated: list[Target] = []
-        for target in self._backends.router.every_target(asked.model):
-            upstream = GENERATE.endpoint(asked, client, target.provider, target.model).format
-            (passing if upstream.wire.family == client.wire.family else translated).append(target)
-        return passing, translated
-
     def _gather(self) -> Conversation:
         call = self._call
         items = history.items_of(call.asked.fields.get("input"))
@@ -117,7 +115,7 @@ class _Turn:
         try:
             return gather(self._store, *request)
         except GatewayError:
-            _, translated = self._targets()
+            _, translated = split_targets(self._backends.router, call)
             if translated or not call.owner.is_alone:
                 raise
             return gather(None, *request)  # the provider still has it
@@ -166,6 +164,17 @@ class _Saver:
             log.exception("The response to request %s could not be stored", answer.call.id)
 
 
+def split_targets(router: Router, call: Call) -> tuple[list[Target], list[Target]]:
+    """Those that the request passes through to, and those that it is translated for."""
+    asked, client = call.asked, call.client
+    passing: list[Target] = []
+    translated: list[Target] = []
+    for target in router.every_target(asked.model):
+        upstream = GENERATE.endpoint(asked, client, target.provider, target.model).format
+        (passing if upstream.wire.family == client.wire.family else translated).append(target)
+    return passing, translated
+
+
 def _heads(call: Call) -> list[Head] | None:
     """None for a request that is no turn of a Responses conversation, or whose input has another shape."""
     if not (call.client.wire.keeps_state and call.operation.has_conversation):
@@ -197,10 +206,10 @@ def _with_items(call: Call, conversation: Conversation) -> Call:
         call = call.asking(replace(call.asked, echoed=call.asked.echoed | {"previous_response_id": _previous_id(call)}))
         body = without(body, "previous_response_id")
     restored = {heads[place].id for place in conversation.restored if isinstance(heads[place].id, str)}
-    return replace(_with_body(call, body), restored_ids=call.restored_ids | restored)
+    return replace(with_body(call, body), restored_ids=call.restored_ids | restored)
 
 
-def _with_body(call: Call, body: Json) -> Call:
+def with_body(call: Call, body: Json) -> Call:
     """The hook may have chosen another model than the body names."""
     changed = call.with_body(body)
     return changed.asking(replace(changed.asked, model=call.asked.model))
@@ -212,7 +221,7 @@ def _without_restored_ids(call: Call) -> Call:
         history.without_id(item) if isinstance(head.id, str) and head.id in call.restored_ids else item
         for item, head in _items(call)
     ]
-    return _with_body(call, call.body | {"input": history.as_input(items)})
+    return with_body(call, call.body | {"input": history.as_input(items)})
 
 
 def _asking_for_summary(call: Call) -> Call:
@@ -229,18 +238,20 @@ def _items(call: Call) -> list[tuple[bytes, Head]]:
 
 
 def _look_up(call: Call, next: Next, store: Store | None, backends: Backends) -> Reply:
-    """GET or DELETE of a response, or the list of its input items."""
+    """A request about one response, which the gateway has stored or a provider holds."""
     owner, response_id, query = call.owner, call.asked.route["id"], dict(call.asked.query)
-    if query.get("stream", "").lower() == "true":
-        raise bad_request("stream", "is not offered for a stored response. Ask for it as JSON.")
-    found = (
-        store.response(owner.name, response_id, call.hold, with_input=call.operation is LIST_INPUT) if store else None
-    )
+    wants_stream = call.operation is GET_RESPONSE and query.get("stream", "").lower() == "true"
+    with_input = call.operation is LIST_INPUT
+    found = store.response(owner.name, response_id, call.hold, with_input=with_input) if store else None
     holder = backends.router.account(*found) if isinstance(found, Account) else None
     if store and isinstance(found, StoredTurn):
+        if wants_stream:
+            raise bad_request("stream", "is offered only for a background response, while its answer is kept.")
+        if call.operation is CANCEL_RESPONSE:
+            raise CallerError(400, "A response that has ended cannot be cancelled.")
         reply = own_answer(call, dumps(_stored_answer(call, found, query)))
     elif store and holder:
-        asked = replace(call.asked, route={"held": _path_at_holder(call)})
+        asked = replace(call.asked, route={"held": _path_at_holder(call)}, stream=wants_stream)
         reply = next(replace(call.asking(asked), route=Route.to(holder), names_state=True))
     else:
         raise CallerError(404, f"Response with id '{response_id[:200]}' not found. {_why_unknown(owner, store)}")

@@ -25,7 +25,7 @@ def post(client: Format, visit: Visit, refusal: ApiError | None = None) -> Respo
     call = _call(visit, client, ClientRequest(operation=wire.operation(visit.route)), refusal)
     read = partial(_read, wire, visit.route, query, upload)
     receive = partial(_receive, request, visit.route.get("deployment"), upload, read)
-    response = as_response(visit.setup.engine.open(replace(call, receive=receive)))
+    response = as_response(visit.setup.engine.open(replace(call, path=visit.route, receive=receive)))
     if upload:
         response.call_on_close(upload.close)
     return response
@@ -35,6 +35,12 @@ def without_body(client: Format, operation: str, visit: Visit, refusal: ApiError
     query = tuple(visit.request.args.items(multi=True))
     asked = ClientRequest(operation=operation, route=dict(visit.route), query=query)
     return as_response(visit.setup.engine.open(_call(visit, client, asked, refusal)))
+
+
+def about_answer(operation: str, visit: Visit, refusal: ApiError | None = None) -> Response:
+    """The name is taken from the path as it came, since routing merges slashes."""
+    asked = ClientRequest(operation=operation, route={"name": visit.request.path.partition("/answers/")[2]})
+    return as_response(visit.setup.engine.open(_call(visit, visit.guessed_client(), asked, refusal)))
 
 
 def refuse_unrouted(visit: Visit, refusal: ApiError) -> Response:

@@ -23,8 +23,8 @@ class Program(Gateway):
         """Refuses a store that can never be used."""
         resources = self._current().resources
         resources.recorder.check()
-        if resources.store:
-            resources.store.check()
+        for store in resources.stores():
+            store.check()
 
     def say_what_is_kept(self) -> None:
         if store := self._current().resources.store:

@@ -11,7 +11,7 @@ from werkzeug.routing import BaseConverter, Map, Rule
 
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.formats import registry, responses
-from sseproxy.operations.conversations import STORED_OPERATIONS
+from sseproxy.operations.conversations import DELETE_ANSWER, REJOIN, STORED_OPERATIONS
 from sseproxy.web import calls, views
 from sseproxy.web.access import Who
 from sseproxy.web.setup import Setup, Visit
@@ -35,8 +35,8 @@ class _Id(BaseConverter):
     part_isolating = True
 
 
-class _ModelName(BaseConverter):
-    """Any text, so that the router can say what is wrong with it."""
+class _Text(BaseConverter):
+    """Any text, so that the view can say what is wrong with it."""
 
     regex = r"(?s:.+)"
     part_isolating = False
@@ -50,6 +50,9 @@ def _rules() -> Iterator[Rule]:
     for operation in STORED_OPERATIONS:
         look_up = partial(calls.without_body, responses.FORMAT, operation.name)
         yield _api_rule(operation.method, operation.path, Endpoint(Who.OWNER, look_up, look_up))
+    for operation in (REJOIN, DELETE_ANSWER):
+        about_answer = partial(calls.about_answer, operation.name)
+        yield _api_rule(operation.method, operation.path, Endpoint(Who.OWNER, about_answer, about_answer))
     yield _api_rule("GET", "/models", Endpoint(Who.OWNER, views.model_list))
     yield _api_rule("GET", "/models/<model:name>", Endpoint(Who.OWNER, views.one_model))
     yield _api_rule("GET", "/key", Endpoint(Who.OWNER, views.own_key))
@@ -70,7 +73,7 @@ def _get_rule(path: str, endpoint: Endpoint) -> Rule:
 
 ROUTES = Map(
     _rules(),
-    converters={"id": _Id, "model": _ModelName},
+    converters={"id": _Id, "model": _Text, "text": _Text},
     strict_slashes=False,
     merge_slashes=False,
     redirect_defaults=False,

@@ -22,6 +22,7 @@ from sseproxy.monitoring.log import to_logger
 from sseproxy.monitoring.traces import Tracer
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.server.host import Drain
+from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.responses.store import Store, responses_location
 from sseproxy.upstream import threads
 from sseproxy.web.access import Access, Identify
@@ -50,6 +51,7 @@ class Resources:
         self.cooldowns = Cooldowns()
         self.recorder = Recorder(config, self.cooldowns, parts.metrics_folder)
         self.store = Store(location, server) if (location := responses_location(config)) else None
+        self.answers = AnswerStore(location, server) if location else None
         self.slots = Slots(server.max_streams, self.recorder.add_streams)
         self.drain = Drain(server.drain_timeout)
         self.reload_failure: tuple[float, str] | None = None  # when and why the last reload changed nothing
@@ -59,14 +61,18 @@ class Resources:
         if responses_location(config) != (self.store.location if self.store else None):
             log.warning("server.stored_responses has changed; that takes effect at the next start")
         self.recorder.reload(config)
-        if self.store:
-            self.store.server = config.server
+        for store in self.stores():
+            store.server = config.server
 
     def close(self) -> None:
         self.slots.close()
         self.recorder.close()
-        if self.store:
-            self.store.close()
+        for store in self.stores():
+            store.close()
+
+    def stores(self) -> list[Store | AnswerStore]:
+        """Those of `stored_responses`."""
+        return [each for each in (self.store, self.answers) if each]
 
 
 class Setup:
@@ -85,6 +91,7 @@ class Setup:
             slots=resources.slots,
             recorder=resources.recorder,
             store=resources.store,
+            answers=resources.answers,
             tracer=self._tracer,
             hook=partial(run_hook, parts.on_request) if parts.on_request else None,
             answer_hook=parts.answer_hook,

@@ -1,0 +1,67 @@
+"""The step for a model's `cache`. A whole answer is kept under its request, and replayed from the same log."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from sseproxy.engine.answer import Answer
+from sseproxy.engine.call import Call
+from sseproxy.engine.engine import Next
+from sseproxy.engine.kept.keeper import Keeper, fingerprint, new_entry
+from sseproxy.engine.kept.reader import Reader, as_reading
+from sseproxy.engine.kept.writer import Update, hidden_keys, kept_headers
+from sseproxy.engine.reply import Reply
+from sseproxy.operations.conversations import CACHED, GENERATE
+from sseproxy.routing.router import Router
+from sseproxy.storage.answers.entries import Entry, name_of
+from sseproxy.storage.answers.store import AnswerStore
+from sseproxy.storage.location import StoreError
+
+HEADER = "x-sseproxy-cache"
+
+
+def use_cache(keeper: Keeper, router: Router, call: Call, next: Next) -> Reply:
+    store = keeper.store_for(call)
+    if not (store and call.operation is GENERATE and (seconds := router.settings(call.asked.model).cache)):
+        return next(call)
+    if "background" in call.asked.echoed or call.asked.fields.get("background"):  # each has an id of its own
+        return next(call)
+    passed = [call.caller.header(name) for name in call.client.wire.passed_headers]
+    name = name_of(call.owner.name, "cache", f"{fingerprint(call)} {passed}")
+    directives = {each.strip() for each in (call.caller.header("cache-control") or "").lower().split(",")}
+
+    if "no-cache" not in directives and (reply := _replayed(store, call, name, seconds)):
+        reply.headers[HEADER] = "hit"
+        return reply
+    reply = next(call)
+    reply.headers[HEADER] = "miss"
+    if isinstance(reply, Answer) and "no-store" not in directives:
+        reply.writes = _copied(reply.writes, reply, store, replace(new_entry(call, name), cache_seconds=seconds))
+    return reply
+
+
+def _replayed(store: AnswerStore, call: Call, name: str, seconds: float) -> Reply | None:
+    try:
+        found = store.read(name, 0, 1)
+    except StoreError:
+        return None
+    if not (found and found.chunks) or found.idle > seconds:  # a reload may have shortened them
+        return None
+    return Reader(as_reading(call, found.entry, CACHED.name), iter([Update(found.entry, found.chunks, is_last=True)]))
+
+
+def _copied(writes: Iterator[bytes], answer: Answer, store: AnswerStore, entry: Entry) -> Iterator[bytes]:
+    """Keeps the answer before its client has the ending, so that the client's next request finds it."""
+    server, copy = answer.call.server, bytearray()
+    limit = min(server.max_folded_bytes, server.kept_answers_bytes // 2)
+    for data in writes:
+        if len(copy) <= limit:
+            copy += data
+        is_whole = answer.ending is not None and len(copy) <= limit
+        if is_whole and not answer.flaw and not any(key in copy for key in hidden_keys(answer.call)):
+            whole = replace(entry, state="whole", status=200, headers=kept_headers(answer))
+            with suppress(StoreError):
+                found = store.read(entry.name)
+                store.swap(found and found.entry, replace(whole, chunks=1, log_bytes=len(copy)), [bytes(copy)])
+        yield data

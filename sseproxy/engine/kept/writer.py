@@ -1,0 +1,337 @@
+"""The one writer of a kept answer, and the thread that saves all of a process's writers together."""
+
+import logging
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from math import inf
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from sseproxy.core.errors import GatewayError
+from sseproxy.engine.call import Call
+from sseproxy.engine.pump import TICK
+from sseproxy.engine.recording import MAX_RECORDED_TEXT
+from sseproxy.engine.reply import Reply
+from sseproxy.storage.answers.entries import Change, Entry
+from sseproxy.storage.answers.store import AnswerStore
+from sseproxy.storage.location import StoreError
+from sseproxy.upstream import threads
+
+SAVE_SECONDS = 0.05  # events wait this long at most, so that one write to the store takes many
+RENEW_SECONDS = 0.4  # of the lease. It is also how soon a writer hears that it was stopped
+RETRY_SECONDS = 30  # for which a store that is failing is offered an answer that has ended
+MIN_KEY = 16  # a shorter key may be an ordinary word, and hiding that would spoil a prompt or an answer
+_OWN_HEADERS = ("x-sseproxy-request-id", "content-length")  # each reader has its own
+
+log = logging.getLogger("sseproxy")
+
+
+class Update(NamedTuple):
+    """What a reader learns: the entry as it is now, and the chunks that follow those it has."""
+
+    entry: Entry
+    chunks: Sequence[bytes] = ()
+    is_last: bool = False
+
+
+def hidden_keys(call: Call) -> list[bytes]:
+    """Those that must not reach the store."""
+    return [key.encode() for key in (*call.caller.keys, *call.secrets()) if len(key) >= MIN_KEY]
+
+
+def kept_headers(reply: Reply) -> dict[str, str]:
+    return {name: value for name, value in reply.headers.items() if name not in _OWN_HEADERS}
+
+
+class Writer:
+    """Holds an answer's lease, and takes its reply to the end on a thread of its own.
+
+    The first client gets each chunk once it is saved, so that a take-over never contradicts what it has seen.
+    Only while the store fails does it get them sooner.
+    """
+
+    def __init__(self, store: AnswerStore, saver: "Saver", entry: Entry, call: Call) -> None:
+        self.entry = self._saved = entry  # with, and without, what is not saved yet
+        self.is_kept = True  # the store holds the answer, and this writer its lease
+        self.closed = threading.Event()
+        self._store, self._saver, self._server, self._caller = store, saver, call.server, call.caller
+        self._keys = hidden_keys(call)
+
+        self._lock = threading.RLock()
+        self._events = bytearray()  # they become the next chunk
+        self._unsaved: list[bytes] = []
+        self._request: bytes | None = None  # until it is saved
+        self._saved_at = self._read_at = monotonic()
+        self._ended_at = inf
+        self._is_stopped = self._store_fails = False
+        self._all_offered = threading.Event()  # the store has taken or refused the latest change
+
+        self._to_client: SimpleQueue[Update | None] | None = None
+        self._untold: list[bytes] = []
+        self._told_bytes = self._read_bytes = 0
+        saver.add(self)
+
+    @property
+    def is_writing(self) -> bool:
+        """Nobody has stopped it or taken its place."""
+        return not self._is_stopped
+
+    def keep_request(self, request: bytes, takeovers: int) -> None:
+        with self._lock:
+            self._request = self._without_keys(request)
+            self.amend(takeovers_left=takeovers, request_bytes=len(self._request))
+
+    def amend(self, chunks: Iterable[bytes] = (), **fields: Any) -> None:
+        """Adds chunks to the log and changes the entry. Both are saved together."""
+        with self._lock:
+            chunks = [self._without_keys(each) for each in (bytes(self._events), *chunks) if each]
+            self._events.clear()
+            if chunks or fields:
+                self._all_offered.clear()
+                self._unsaved += chunks if self.is_kept else ()
+                self._untold += chunks
+                count, size = self.entry.chunks + len(chunks), self.entry.log_bytes + sum(map(len, chunks))
+                self.entry = replace(self.entry, chunks=count, log_bytes=size, **fields)
+            if self._store_fails or not self.is_kept:
+                self._tell(self.entry)
+
+    def save_now(self) -> bool:
+        """Waits for the store, and says whether it has all so far."""
+        self._saver.hurry()
+        while self.is_kept and not self._store_fails and not self._all_offered.wait(SAVE_SECONDS):
+            pass
+        return self.is_kept and not self._store_fails
+
+    def for_first_client(self) -> Iterator[Update]:
+        """Call it before `start`. It ends early if the answer passes out of this writer's hands."""
+        self._to_client = SimpleQueue()
+        return self._updates(self._to_client, self.entry)
+
+    def first_client_left(self) -> None:
+        self._to_client, self._read_at = None, monotonic()
+
+    def start(self, reply: Reply) -> None:
+        self._caller.has_left = self._must_stop
+        try:
+            threads.start(lambda: self._run(reply))
+        except RuntimeError:  # the system allows no more threads
+            reply.writes, reply.error = iter(()), GatewayError(503, "No thread is free.", retry_after=1)
+            self._run(reply)
+
+    # The saver calls the next three.
+
+    def next_change(self) -> Change | None:
+        with self._lock:
+            self.amend()
+            is_due = not self._all_offered.is_set() or self._store_fails or monotonic() > self._saved_at + RENEW_SECONDS
+            return self._store.change(self._saved, self.entry, [*self._unsaved], self._request) if is_due else None
+
+    def note_result(self, change: Change, unread_seconds: float | None) -> None:
+        if unread_seconds is None:
+            self._find_out_why()
+            return
+        with self._lock:
+            self._note_saved(change.entry)
+            self._request = None if change.request else self._request
+            self._read_at = max(self._read_at, self._saved_at - unread_seconds)
+            self._tell(change.entry)
+            if self._is_all_in(change.entry):
+                self._all_offered.set()
+                if not change.entry.writer:
+                    self._saver.remove(self)
+
+    def note_failure(self) -> None:
+        with self._lock:
+            self._store_fails = True
+            is_too_much = self.entry.log_bytes - self._saved.log_bytes > self._server.max_folded_bytes
+            if is_too_much or monotonic() > self._ended_at + RETRY_SECONDS:
+                self._go_on_unkept()
+            self.amend()
+
+    def _run(self, reply: Reply) -> None:
+        try:
+            try:
+                self._take_all(reply)
+            finally:
+                if self.entry.state == "running" and not self._is_stopped:
+                    self._end_early()
+                reply.close()
+        except BaseException:  # such as SystemExit in a hook. This thread has nobody to raise it to
+            log.exception("request %s failed inside the gateway", reply.call.id)
+        finally:
+            self._tell_no_more()
+            self.closed.set()
+
+    def _take_all(self, reply: Reply) -> None:
+        had_begun = self.entry.status is not None
+        reply.begin()
+        for data in reply.writes:
+            if had_begun:  # a take-over's first write is what the log holds already
+                had_begun = False
+            elif reply.ending is not None:
+                self._end([data], **self._head(reply), state="whole")
+            elif reply.error and self._hands_over():
+                return
+            elif error := reply.error:
+                message = self._without_keys(error.message[:MAX_RECORDED_TEXT].encode(errors="replace")).decode()
+                self._end([data, *reply.writes], **self._head(reply), state="failed", error=(error.status, message))
+            elif self.entry.status is None:
+                self.amend([data], **self._head(reply))
+                self._saver.hurry()
+            else:
+                self._write(data)
+            if self._is_stopped:  # so its record does not say that the answer was delivered
+                return
+
+    def _write(self, data: bytes) -> None:
+        with self._lock:
+            self._events += data
+            if self._store_fails or not self.is_kept:
+                self.amend()
+        while self._told_bytes - self._read_bytes > self._server.max_folded_bytes and self._to_client:
+            if self._must_stop():
+                return
+            sleep(SAVE_SECONDS)
+
+    def _head(self, reply: Reply) -> dict[str, Any]:
+        return {} if self.entry.status else {"status": reply.status, "headers": kept_headers(reply)}
+
+    def _end(self, chunks: Iterable[bytes] = (), **fields: Any) -> None:
+        self._ended_at = monotonic()
+        self.amend(chunks, writer="", **fields)
+        self.save_now()
+
+    def _end_early(self) -> None:
+        if self._hands_over():
+            self._end()
+        else:
+            self._end(state="unread" if self._is_unread() else "lost")
+
+    def _must_stop(self) -> bool:
+        return self._is_stopped or self._hands_over() or self._is_unread()
+
+    def _hands_over(self) -> bool:
+        """A worker that is told to stop gives up at once what another can go on with."""
+        is_safe = self.is_kept and not self._store_fails
+        return self._caller.stop_at() < inf and is_safe and self.entry.takeovers_left > 0
+
+    def _is_unread(self) -> bool:
+        if self._to_client:
+            return False
+        is_overdue = not self.entry.background and monotonic() - self._read_at > self._server.unread_timeout
+        return is_overdue or not self.is_kept
+
+    def _find_out_why(self) -> None:
+        """The store refused a change, since it holds another revision or none."""
+        found = self._store.read(self.entry.name)
+        with self._lock:
+            if not found:  # it was emptied, or is full
+                self._go_on_unkept()
+                return
+            stored = found.entry
+            is_own_end = not self.entry.writer and self._is_all_in(stored) and not stored.writer
+            if stored.id == self.entry.id and (is_own_end or (stored.writer and stored.writer == self._saved.writer)):
+                self._note_saved(stored)  # a write that seemed to fail had worked
+                return
+            client_is_ahead = self.entry.chunks - len(self._untold) > self._saved.chunks
+            was_stopped = stored.id != self.entry.id or stored.state in ("cancelled", "deleted")
+            if self._to_client and not was_stopped and (client_is_ahead or stored.state == "lost"):
+                self._go_on_unkept()
+                return
+            self._tell_no_more()
+            self._is_stopped, self.is_kept = True, False
+            self._saver.remove(self)
+
+    def _is_all_in(self, stored: Entry) -> bool:
+        return replace(self._store.change(None, self.entry).entry, revision=stored.revision) == stored
+
+    def _note_saved(self, stored: Entry) -> None:
+        del self._unsaved[: stored.chunks - self._saved.chunks]
+        self._saved, self._saved_at, self._store_fails = stored, monotonic(), False
+
+    def _go_on_unkept(self) -> None:
+        self.is_kept, self._unsaved, self._request = False, [], None
+        self._saver.remove(self)
+        self.amend()
+
+    def _tell(self, entry: Entry) -> None:
+        """Gives the first client the log as far as `entry` has it."""
+        count = len(self._untold) - (self.entry.chunks - entry.chunks)
+        if count < 0:
+            return
+        chunks, self._untold = self._untold[:count], self._untold[count:]
+        if (queue := self._to_client) and (chunks or entry.state != "running"):
+            self._told_bytes += sum(map(len, chunks))
+            queue.put(Update(entry, chunks, is_last=entry.state != "running"))
+
+    def _tell_no_more(self) -> None:
+        if queue := self._to_client:
+            queue.put(None)
+
+    def _updates(self, queue: "SimpleQueue[Update | None]", entry: Entry) -> Iterator[Update]:
+        while True:
+            update: Update | None = Update(entry)  # lets a client that is waiting look around
+            with suppress(Empty):
+                update = queue.get(timeout=TICK)
+            if not update:
+                return
+            yield update
+            self._read_bytes += sum(map(len, update.chunks))
+            entry = update.entry
+
+    def _without_keys(self, data: bytes) -> bytes:
+        for key in self._keys:
+            data = data.replace(key, b"[redacted]")
+        return data
+
+
+class Saver:
+    """Saves this process's writers in one write to the store. Its thread runs only while there are any."""
+
+    def __init__(self, store: AnswerStore) -> None:
+        self._store = store
+        self._writers: set[Writer] = set()
+        self._lock = threading.Lock()
+        self._hurried = threading.Event()
+        self._is_running = False
+
+    def add(self, writer: Writer) -> None:
+        with self._lock:
+            if not self._is_running:
+                threads.start(self._run)
+            self._is_running = True
+            self._writers.add(writer)
+
+    def remove(self, writer: Writer) -> None:
+        with self._lock:
+            self._writers.discard(writer)
+
+    def hurry(self) -> None:
+        self._hurried.set()
+
+    def _run(self) -> None:
+        while True:
+            self._hurried.wait(SAVE_SECONDS)
+            self._hurried.clear()
+            with self._lock:
+                if not (writers := list(self._writers)):
+                    self._is_running = False
+                    return
+            try:
+                self._save(writers)
+            except Exception as error:
+                if not isinstance(error, StoreError):
+                    log.exception("Kept answers could not be saved")
+                for writer in writers:
+                    writer.note_failure()
+
+    def _save(self, writers: list[Writer]) -> None:
+        changes = {writer: change for writer in writers if (change := writer.next_change())}
+        if changes:
+            results = self._store.apply(list(changes.values()))
+            for (writer, change), result in zip(changes.items(), results, strict=True):
+                writer.note_result(change, result)
