@@ -35,6 +35,12 @@ class Answer(Reply):
         is_forwarded = pump and pump.gate.plan.same_family and not pump.gate.plan.editors
         return pump.source.target if pump and is_forwarded else None
 
+    @property
+    def is_sound(self) -> bool:
+        """It is whole, has no flaw, and is no breakdown that passed through as an answer."""
+        broke_down = self._pumps and self._pumps[-1].gate.classifier.breakdown
+        return self.ending is not None and not (self.flaw or broke_down)
+
     def attempt(self, source: ProviderReply, plan: ReplyPlan, *, final: bool) -> Generator[bytes, None, Outcome]:
         """Runs one provider's reply through a gate. `final` says that no other could take its place."""
         stream = self.stream
@@ -89,13 +95,6 @@ class Answer(Reply):
             if not stream.may_resume:
                 self._drop_request()
         return True
-
-    def _drop_request(self) -> None:
-        """No other target will need it, and the stream may be long."""
-        self.call.body.clear()
-        self.call.asked.fields.clear()
-        for callback in self.on_request_dropped:
-            callback()
 
     def _add_providers_headers(self) -> None:
         if self._pumps:

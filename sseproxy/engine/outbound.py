@@ -111,8 +111,8 @@ def prepare(call: Call, variation: Variation, target: Target, backends: Backends
         return outbound(url=batches.url, headers=sent, body=body, plan=plan, dropped=batches.dropped, batches=batches)
     if (url := endpoint.url(asked, stream)) is None:
         raise operation.unsupported(upstream)
-    if operation.method != "POST":
-        plan = reply_plan(asked, client, upstream, config.server, asked_stream=False, issuer=target.name)
+    if not operation.names_model:  # then it has no body
+        plan = reply_plan(asked, client, upstream, config.server, asked_stream=stream, issuer=target.name)
         return outbound(url=url, headers=sent, body=b"", plan=plan, dropped=[], method=operation.method)
     issuer = f"{target.name}#{target.key_name}" if upstream.wire.signs_per_key and target.key_name else target.name
     to = Destination(
