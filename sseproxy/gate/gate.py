@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sseproxy.core.errors import ApiError, bad_answer
+from sseproxy.core.errors import ApiError, GatewayError, bad_answer
 from sseproxy.core.jsontext import Json, as_object
 from sseproxy.core.record import Tokens
 from sseproxy.formats.failures import read_failure
@@ -56,6 +56,9 @@ class Gate:
 
     def close(self, cause: ApiError | None = None) -> None:
         """Nothing more will come: the provider closed, or `cause` happened."""
+        if isinstance(cause, GatewayError):  # the gateway stopped reading, so half a body is not the provider's fault
+            self._step(Signal.BREAK, cause=cause)
+            return
         frames = [frame for frame in self._deframer.flush() if frame.raw or not cause]
         if self._deframer.repair:
             self._repair(self._deframer.repair)
