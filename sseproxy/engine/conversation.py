@@ -47,7 +47,7 @@ def gather(
     items: list[bytes],
     heads: list[Head],
     max_bytes: int,
-    hold: Hold = lambda weight: None,
+    hold: Hold,
 ) -> Conversation:
     hold = _within(max_bytes, hold)
     conversation = Conversation([], previous=previous)

@@ -52,6 +52,13 @@ class _Claim:
         return self.counted + sum(each.counted for each in others) <= room
 
 
+class _ReplyClaim(_Claim):
+    @property
+    def counted(self) -> int:
+        """One that is too large to fit waits until it is the oldest."""
+        return max(0, self.weight - UNCOUNTED_BYTES)
+
+
 class _Allowance:
     def __init__(self) -> None:
         self._claims: list[_Claim] = []  # those that count, the oldest first
@@ -129,9 +136,10 @@ class Slots:
         self._take_slot(call.id, owner if call.receive else None)
         call.caller.note_reads = host.current.note_reads
         request = _Claim(owner, limit, is_capped=bool(call.receive))
-        answer = _Claim(owner, limit // 2, is_capped=True)
+        answer = _ReplyClaim(owner, limit // 2, is_capped=True)
         receive = call.receive and partial(self._receive, call.receive, request)
-        reply = next(replace(call, receive=receive, hold=partial(self._requests.add, request)))
+        hold, hold_reply = partial(self._requests.add, request), partial(self._replies.wait_for, answer)
+        reply = next(replace(call, receive=receive, hold=hold, hold_reply=hold_reply))
         remaining = STORED_PART if call.client.wire.keeps_state else 0
         reply.on_request_dropped.append(partial(self._requests.shrink, request, remaining))
         reply.on_close.append(partial(self._release, call.id, request, answer))

@@ -41,7 +41,7 @@ def read_body(request: Request, server: Server, hold: Hold) -> bytes:
     return body.removeprefix(BOM_UTF8)
 
 
-def read_form(request: Request, server: Server, upload: Upload, hold: Hold = lambda size: None) -> Fields:
+def read_form(request: Request, server: Server, upload: Upload, hold: Hold) -> Fields:
     """Puts a form's files into `upload`, and returns its other fields as if they were JSON."""
     texts: dict[str, list[bytearray]] = {}
     text: bytearray | None = None

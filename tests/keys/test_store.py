@@ -115,3 +115,30 @@ def test_a_gateway_makes_no_store_and_its_thread_ends_with_it(site):
     [thread] = [each for each in set(threading.enumerate()) - before if each.name == "sseproxy-keys"]
     gateway.app.close()
     assert not thread.is_alive() and not (site.folder / "sseproxy.keys.db").exists()
+
+
+@pytest.mark.parametrize("settings", ["", "server.no_auth = true"])
+def test_a_store_that_was_emptied_opens_no_later_gateway(anywhere, request, settings, caplog):
+    anywhere.configure(settings)
+    lost = anywhere.keys("add laptop")
+    if anywhere.ledger.startswith("redis:"):
+        request.getfixturevalue("redis_server").client().flushall()
+    else:
+        (anywhere.folder / "sseproxy.keys.db").unlink()
+    gateway = anywhere.gateway()
+    assert [gateway.ask(None).status_code, gateway.ask(lost).status_code, gateway.get("/requests").status_code] == [
+        503
+    ] * 3
+    [marker] = anywhere.folder.glob("*.keys.needed")
+    assert marker.name in caplog.text
+    marker.unlink()
+    assert anywhere.gateway().ask().status_code == 200
+    gateway.comes_to(200, anywhere.keys("add new"))
+    assert gateway.ask().status_code == 401
+
+
+def test_a_gateway_remembers_keys_that_were_made_on_another_machine(on_redis, redis_server):
+    redis_server.client().hset("sseproxy:client-keys", mapping=json.loads((HERE / "keys-version-1.json").read_text()))
+    assert on_redis.gateway().ask().status_code == 401
+    redis_server.client().flushall()
+    assert on_redis.gateway().ask().status_code == 503
