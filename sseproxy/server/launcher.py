@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import platform
 import resource
 import socket
 import sys
@@ -34,6 +35,8 @@ DESCRIPTORS_PER_STREAM = 4  # the client's, the provider's, and an idle one on e
 AMPLE_DESCRIPTORS = 1 << 16  # each provider may have idle connections of its own
 WAITING = 1024  # connections that may wait beside those, if there are descriptors to spare
 SWITCH_INTERVAL = 0.1  # at the default, a saturated worker spends its time handing the interpreter's lock around
+LARGE_BLOCK = 1 << 21  # bytes; a larger one goes back to the system once it is freed
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _NEED_A_RESTART = ("host", "port", "workers", "pin_workers", "max_streams", "drain_timeout")
 
 log = logging.getLogger("sseproxy")
@@ -68,9 +71,21 @@ def launch(app: App, server: Server, listener: socket.socket, load: Callable[[],
     except ConfigError as error:
         sys.exit(f"Error: {error}")
     sys.setswitchinterval(SWITCH_INTERVAL)
+    _return_large_blocks()
     gc.freeze()  # so that collections in a worker leave the pages that it shares with the master alone
     with shared_between_workers():
         _Application(app, server, listener.detach(), load).run()
+
+
+def _return_large_blocks() -> None:
+    """Left alone, glibc keeps freed blocks of up to 32 MB for each thread's arena, and no limit of ours sees those."""
+    if platform.libc_ver()[0] == "glibc":
+        with suppress(ImportError):  # Python can be built without it
+            import ctypes
+
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK)
+            mallopt(_M_TRIM_THRESHOLD, LARGE_BLOCK)
 
 
 class _Application(BaseApplication):  # type: ignore[misc]

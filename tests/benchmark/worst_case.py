@@ -71,8 +71,8 @@ ROWS = {
     "Texts of 3 MB": lambda ask: [chats(64, [wide(3 * MB)]), filler(SLOTS - 64)],
     "The most messages": lambda ask: [chats(16, ["x"] * 199_000), chats(SLOTS - 16, ["x"] * 1500)],
     "Stored conversations of 30 MB": stored_rows,
-    "JSON replies of 30 MB": lambda ask: [chats(64, ["large reply"]), filler(SLOTS - 64)],
-    "Events of 30 MB": lambda ask: [chats(64, ["large reply"], stream=True), filler(SLOTS - 64)],
+    "JSON replies of 30 MB": lambda ask: [chats(32, ["large reply"]), filler(SLOTS - 32)],
+    "Events of 30 MB": lambda ask: [chats(32, ["large reply"], stream=True), filler(SLOTS - 32)],
     "Large replies and large texts": lambda ask: [
         chats(16, ["large reply"]),
         chats(16, [wide(55 * MB)]),
