@@ -52,6 +52,7 @@ class Pump:
         reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None, self._hold)
         first_output, idle = timeouts(server, self.source.target)
         keepalive = server.keepalive if gate.plan.asked.stream and not gate.plan.asked.raw else inf
+        is_rebuilt = bool(gate.plan.editors) or not gate.plan.same_family
         now, self.heard_by_client_at = monotonic(), silent_since
         look_at, deadline = min(now + TICK, self._caller.stop_at()), now + first_output
         while gate.state in TABLE:
@@ -88,7 +89,7 @@ class Pump:
                 self.heard_by_client_at = now if is_heard else self.heard_by_client_at
             if gate.outputs:  # so this is a stream; a JSON body stays in memory until its end
                 pieces, written = [], b""
-                reader.passed_on()
+                reader.passed_on(is_rebuilt)
 
     def outcome(self) -> Outcome:
         gate, whole = self.gate, self.gate.state is DONE

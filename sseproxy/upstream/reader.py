@@ -26,6 +26,7 @@ from sseproxy.upstream.lines import pieces
 
 READ_SIZE = 1 << 16
 MAX_AHEAD = 1 << 17  # bytes that may wait for a slow client before the provider has to
+LARGE_EVENT = 1 << 20
 _KEY_HEADER = re.compile("authorization|key|token", re.IGNORECASE)
 
 Response = requests.Response
@@ -45,7 +46,7 @@ class ResponseReader:
         self._caught_up = threading.Event()
         self._hold: Callable[[int], None] | None = None
         self._is_holding = False
-        self._read_bytes = self._queued_bytes = self._taken_bytes = self._passed_bytes = 0
+        self._read_bytes = self._queued_bytes = self._taken_bytes = self._passed_bytes = self._kept_bytes = 0
 
     @property
     def was_sent(self) -> bool:
@@ -81,12 +82,14 @@ class ResponseReader:
             self._caught_up.set()
         return taken
 
-    def passed_on(self) -> None:
-        """All that was taken has gone to the client."""
+    def passed_on(self, is_rebuilt: bool) -> None:
+        """All that was taken has gone to the client. A reply that is rebuilt keeps its large events, such as images."""
+        if is_rebuilt and (size := self._taken_bytes - self._passed_bytes) > LARGE_EVENT:
+            self._kept_bytes += size
         self._passed_bytes = self._taken_bytes
         if self._is_holding and self._hold and self._read_bytes - self._passed_bytes <= MAX_AHEAD:
             self._is_holding = False
-            self._hold(0)
+            self._hold(self._kept_bytes)
 
     def close(self) -> None:
         self._lease.cancel()
@@ -138,9 +141,9 @@ class ResponseReader:
 
     def _count(self, size: int) -> None:
         self._read_bytes += size
-        if (kept := self._read_bytes - self._passed_bytes) > MAX_AHEAD and self._hold:
+        if (unsent := self._read_bytes - self._passed_bytes) > MAX_AHEAD and self._hold:
             self._is_holding = True
-            self._hold(kept)
+            self._hold(self._kept_bytes + unsent)
 
     def _wait_for_client(self) -> None:
         self._caught_up.clear()
