@@ -194,3 +194,14 @@ def test_an_answer_that_stops_early_never_ends_as_http_ends_a_whole_one(provider
 
     for version in (b"1.0", b"1.1"):
         assert [model for model in ("chat", "audio", "cut", "whole") if looks_whole(model, version)] == ["whole"]
+
+
+def test_a_translated_stream_keeps_the_room_for_its_large_events(shared, provider, monkeypatch):
+    monkeypatch.setattr(slots, "REPLY_WAIT", 0.05)
+    frames = answers.stream("anthropic", answers.Answer(("x" * 2 * MIB, "last")))
+    provider.script("m", Reply(*frames.opening, *frames.output, HANG))
+    url = shared("anthropic", max_pending_bytes=1000).url
+    first = ask(url, "openai", key=TEAM, stream=True)
+    first.read_until(b"last")
+    assert b"large answers" in ask(url, "openai", key=TEAM, stream=True).body
+    first.close()
