@@ -19,7 +19,7 @@ from sseproxy.config import Config
 from sseproxy.config.schema import Price
 from sseproxy.core.profile import matches
 from sseproxy.core.record import Attempt, Billing, Record, Tokens
-from sseproxy.storage.ledger.rows import bounded
+from sseproxy.storage.ledger.rows import MAX_TOKENS, bounded
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
@@ -165,7 +165,7 @@ def _token_cost(price: Price, counts: Counts) -> float:
     parts = {"cache_read_tokens": price.cached, "cache_write_tokens": price.cache_write}
     rates = {unit: dollars - price.input for unit, dollars in parts.items() if dollars is not None}
     rates |= {"input_tokens": price.input, "output_tokens": price.output}
-    return max(sum(counts.get(unit, 0) * rate for unit, rate in rates.items()), 0) / 1e6
+    return max(sum(min(counts.get(unit, 0), 2 * MAX_TOKENS) * rate for unit, rate in rates.items()), 0) / 1e6
 
 
 @lru_cache(maxsize=MAX_CACHED)

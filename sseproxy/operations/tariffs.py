@@ -25,6 +25,7 @@ COMPRESSED_BYTES_PER_SECOND = 8000  # 64 kbit/s
 MAX_WAV_BYTES_PER_SECOND = 192_000  # a header can claim any rate
 TRANSCRIPT_BYTES_PER_SECOND = {"text": 15, "json": 15, "srt": 35, "vtt": 35}
 
+MAX_UNITS = 10**6  # pictures or seconds; clients and providers can name any number
 _DEFERRING_FIELDS = ("background", "deferred")  # with these, a provider works on after its reply
 
 
@@ -117,7 +118,7 @@ class Images(Tariff):
 
     def __init__(self, asked: ClientRequest, wire: Wire, prompt: int) -> None:
         super().__init__(asked, wire, prompt + (PER_ATTACHMENT if asked.upload else 0))
-        self._count = max(asked.choices, 1)
+        self._count = min(max(asked.choices, 1), MAX_UNITS)
         self._output = self._count * IMAGE_TOKENS.get(_text(asked, "quality"), BEST_IMAGE_TOKENS)
 
     def reserved(self) -> Estimate:
@@ -167,7 +168,7 @@ class Transcript(Tariff):
         return self._of(max(self._seconds, by_transcript))
 
     def _of(self, seconds: float) -> Estimate:
-        seconds = max(ceil(seconds), 1)
+        seconds = max(ceil(min(seconds, MAX_UNITS)), 1)
         heard, written = seconds * HEARD_TOKENS_PER_SECOND, seconds * CHARACTERS_PER_SECOND // BYTES_PER_TOKEN
         units = {"calls": 1.0, "audio_seconds": seconds, "input_audio_seconds": seconds, "input_audio_tokens": heard}
         return Estimate(Tokens(input=self.prompt + heard, output=written), units)

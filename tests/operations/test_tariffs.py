@@ -132,6 +132,12 @@ def test_a_rerank_with_no_price_and_no_tokens_pays_for_the_call_or_its_long_prom
     assert gateway.last.charged_usd == pytest.approx(charged, rel=0.01)
 
 
+def test_absurd_numbers_are_still_charged(start):
+    gateway = start(whole(PICTURE))
+    assert gateway.post(IMAGES, {"prompt": "a", "n": 10**18}).status_code == 200
+    assert gateway.last.charged_usd == 0.25 * 10**6
+
+
 def test_a_refused_call_pays_no_fee(start):
     gateway = start(refusal("openai", 400), price={"per_request": 0.5})
     gateway.post(IMAGES, {"prompt": "a"})

@@ -167,4 +167,4 @@ def test_an_absurd_bill_spoils_neither_its_batch_nor_the_budget(operations, loca
     ops.record(record())
     ops.close()
     assert [each.usd for each in stored(location)] == [None, 0.1]
-    assert operations(location).use_of(["team"]) == {"team": (0.1, 0.1, 240)}
+    assert operations(location).use_of(["team"]) == {"team": (0.103, 0.103, 240)}  # its tokens, as unpriced

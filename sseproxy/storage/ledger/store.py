@@ -19,6 +19,14 @@ from sseproxy.storage.location import Location, RedisAddress, StoreError
 MAX_UNINDEXED = 5000  # rows that one search reads directly
 MAX_STORY = 200  # requests; a cached answer may be replayed any number of times
 
+_ROLES = {
+    "rejoin": "rejoined",
+    "cached": "got it from the cache",
+    "generate": "took over",
+    "cancel_response": "stopped it",
+    "delete_answer": "deleted it",
+}
+
 T = TypeVar("T")
 
 log = logging.getLogger("sseproxy")
@@ -110,9 +118,7 @@ class Story(NamedTuple):
     def role(self, row: Row) -> str:
         if row.id == self.answer_id:
             return "began it"
-        return {"rejoin": "rejoined", "cached": "got it from the cache", "generate": "took over"}.get(
-            row.operation, row.operation
-        )
+        return _ROLES.get(row.operation, row.operation)
 
 
 def search(ledger: Ledger, wanted: Filter, count: int, before: int | None = None) -> Page:
