@@ -10,7 +10,7 @@ from sseproxy.engine import headers
 from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.pump import TICK, ProviderReply, Pump, shutting_down
 from sseproxy.engine.recording import Outcome, with_outcomes
-from sseproxy.engine.reply import Reply
+from sseproxy.engine.reply import Reply, connection_reset
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.stream import ClientStream
@@ -108,7 +108,7 @@ class Answer(Reply):
             yield from super()._failure(error)
         elif self.call.asked.raw:
             yield self.stream.take()
-            raise ConnectionResetError  # audio has no error ending, so the client must not get HTTP's last chunk
+            raise connection_reset()  # audio has no error ending, so the client must not get HTTP's last chunk
         else:
             yield from self.stream.fail(error)
 

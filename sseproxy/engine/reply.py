@@ -1,5 +1,6 @@
 """What a call gets: a status, headers, writes, and at its close a record."""
 
+import errno
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -120,7 +121,7 @@ class Reply:
             yield from writes
         except ClientLeft:
             if self.status is not None:  # one that only half-closed still reads, and must not get HTTP's last chunk
-                raise ConnectionResetError from None
+                raise connection_reset() from None
         except Exception as error:
             self.error = as_api_error(error, self.call)
         if self.error:
@@ -173,6 +174,11 @@ class Reply:
             first_output_seconds=self._first_output_seconds,
             seconds=time.monotonic() - call.began,
         )
+
+
+def connection_reset() -> ConnectionResetError:
+    """Makes the server drop the connection. Without the number, gunicorn would log a traceback."""
+    return ConnectionResetError(errno.ECONNRESET, "the answer is not whole")
 
 
 def refusal(call: Call, error: ApiError) -> Reply:

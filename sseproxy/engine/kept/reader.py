@@ -13,7 +13,7 @@ from sseproxy.core.errors import ApiError, CallerError, GatewayError
 from sseproxy.core.jsontext import Json, as_object, dumps
 from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.kept.writer import Update
-from sseproxy.engine.reply import Reply, own_answer
+from sseproxy.engine.reply import Reply, connection_reset, own_answer
 from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.formats.registry import FORMATS
 from sseproxy.formats.responses.background import snapshot
@@ -235,7 +235,7 @@ class EventSourceReader(Reader):
         if self.status is None:
             self._settle(200)
         yield _COMMENT
-        raise ConnectionResetError
+        raise connection_reset()
 
 
 def _number_in(last_id: str, answer_id: str) -> int:

@@ -155,7 +155,8 @@ class Writer:
     def _run(self, reply: Reply) -> None:
         try:
             try:
-                self._take_all(reply)
+                with suppress(ConnectionResetError):  # the answer was stopped, which to the reply is a client that left
+                    self._take_all(reply)
             finally:
                 if self.entry.state == "running" and not self._is_stopped:
                     self._end_early()
