@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 from typing import Any, Self
 
 from msgspec import Raw
@@ -39,8 +39,9 @@ _ROUTES = {
 _PRICE = {"input": 3, "output": 15}  # dollars per million tokens
 _BYTES_PER_TOKEN = 4
 
-Step = str | float  # a piece of text, or a pause in seconds
-Writes = Iterator[bytes | float]
+Pause = float | threading.Event  # so many seconds, or until it is set
+Step = str | Pause
+Writes = Iterator[bytes | Pause]
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,14 @@ class FakeProvider:
         self.hang_ups = 0  # calls whose caller left during a pause
         self._format, self._repeat = format, repeat
         self._script: deque[Turn] = deque()
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock, self._is_closed = threading.Lock(), False
         self._server = ExitStack()
         self.url = f"http://127.0.0.1:{self._server.enter_context(serving(Request.application(self._respond)))}"
 
     def says(self, *steps: Step, pace: float = 0) -> Self:
-        """A whole answer. Text is sent as one piece, and a number is a pause in seconds. No text is an empty answer.
+        """A whole answer. Each text is one piece, a number is a pause in seconds, and an event a pause until it is set.
 
-        With `pace`, the text comes word by word, so many seconds apart.
+        No text makes an empty answer. With `pace`, the text comes word by word, so many seconds apart.
         """
         return self._add(Turn(_paced(steps, pace)))
 
@@ -103,7 +104,7 @@ class FakeProvider:
         return Config.from_dict({name: {**own.get(name, {}), **tables.get(name, {})} for name in {*own, *tables}})
 
     def close(self) -> None:
-        self._closed.set()
+        self._is_closed = True
         self._server.close()
 
     def __enter__(self) -> Self:
@@ -157,22 +158,28 @@ class FakeProvider:
         for write in writes:
             if isinstance(write, bytes):
                 yield write
-                continue
-            until = time.monotonic() + write
-            while (left := until - time.monotonic()) > 0:
-                if self._closed.wait(min(left, 0.02)):
-                    return
-                if has_left(request.environ["werkzeug.socket"]):
-                    with self._lock:
-                        self.hang_ups += 1
-                    return
+            elif not self._wait(write, request):
+                return
+
+    def _wait(self, pause: Pause, request: Request) -> bool:
+        """Says whether there is still somebody to answer."""
+        over, seconds = (pause, inf) if isinstance(pause, threading.Event) else (threading.Event(), pause)
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0 and not over.wait(min(left, 0.02)):
+            if self._is_closed:
+                return False
+            if has_left(request.environ["werkzeug.socket"]):
+                with self._lock:
+                    self.hang_ups += 1
+                return False
+        return True
 
 
 def _paced(steps: tuple[Step, ...], pace: float) -> tuple[Step, ...]:
     paced: list[Step] = []
     for step in steps:
-        if not isinstance(step, str | int | float):
-            raise TypeError(f"a step is text or a number of seconds, not {type(step).__name__}")
+        if not isinstance(step, str | int | float | threading.Event):
+            raise TypeError(f"a step is text, a number of seconds or a threading.Event, not {type(step).__name__}")
         if pace and isinstance(step, str):
             for word in re.findall(r"\S+\s*|\s+", step):
                 paced += [pace, word]

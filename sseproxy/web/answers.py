@@ -22,6 +22,7 @@ from sseproxy.formats.sequencer import MISSHAPEN, Sequencer
 from sseproxy.framing.bodies import ArrayDeframer
 from sseproxy.framing.frame import Frame
 from sseproxy.framing.sse import EventDeframer
+from sseproxy.operations.conversations import CACHED, GENERATE
 
 log = logging.getLogger("sseproxy")
 
@@ -41,6 +42,7 @@ class Answer:
 
     text: str
     calls: list[ToolCall]
+    reason: events.Reason  # why the model stopped
     record: Record
     key: str | None = None  # the request's Idempotency-Key
 
@@ -92,6 +94,10 @@ class AnswerReader:
         calls = (part for part in self._reply.parts if isinstance(part, model.Call))
         return [ToolCall(call.id, call.name, call.text if call.input is None else call.input) for call in calls]
 
+    @property
+    def reason(self) -> events.Reason:
+        return self._reply.finish.plain_reason
+
     def folded(self) -> Json:
         """The body that a request without `stream` would have got."""
         return self._client.writer(self._client.wire, replace(self._asked, stream=False, array=False)).body(self._reply)
@@ -133,7 +139,7 @@ def report_answer(on_answer: OnAnswer, call: Call, next: Next) -> Reply:
             yield data
 
     def report(record: Record) -> None:
-        if reply.ending is None or record.ending == "failed" or record.operation != "generate":
+        if reply.ending is None or record.ending == "failed":
             return
         reader = AnswerReader(reply.call.client, reply.call.asked)
         try:
@@ -144,11 +150,17 @@ def report_answer(on_answer: OnAnswer, call: Call, next: Next) -> Reply:
             log.error("on_answer is not called for request %s: %s", record.id, error.message)
             return
         try:
-            on_answer(Answer(reader.text, reader.calls, record, call.caller.header("idempotency-key")))
+            on_answer(Answer(reader.text, reader.calls, reader.reason, record, _key_of(call)))
         except Exception:
             log.exception("on_answer failed for request %s", record.id)
 
-    if reply.call.asked.operation == "generate":
+    if reply.call.operation in (GENERATE, CACHED):
         reply.writes = copied(reply.writes)
         reply.on_record.append(report)
     return reply
+
+
+def _key_of(call: Call) -> str | None:
+    """WSGI hands over a header's bytes as Latin-1."""
+    header = call.caller.header("idempotency-key")
+    return header.encode("latin-1", "replace").decode(errors="replace") if header else None

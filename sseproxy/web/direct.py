@@ -16,6 +16,7 @@ from werkzeug import Request, Response
 from werkzeug.exceptions import HTTPException
 
 from sseproxy.core.errors import ApiError, GatewayError, ProviderError, bad_request
+from sseproxy.core.events import Reason
 from sseproxy.core.jsontext import as_object, dumps
 from sseproxy.core.record import Record
 from sseproxy.engine.call import Caller
@@ -53,7 +54,7 @@ class Connection:
     """Stands in for the socket of one request. Any thread may close it."""
 
     def __init__(self, timeout: float | None = None) -> None:
-        self.timed_out = self.was_cut_off = False
+        self.timed_out = self.was_cut_off = self.is_handed_on = False
         self.far_end = Caller()  # the client of a view that hands the answer on
         self._timeout = inf if timeout is None else timeout
         self._deadline = monotonic() + self._timeout
@@ -98,7 +99,8 @@ class Connection:
                 return next(self._writes)
             except BaseException as error:
                 self._release()
-                if self.was_cut_off and isinstance(error, ConnectionResetError):  # that is meant for a server
+                # A reset is meant for a server, so it goes on only to a view's client.
+                if self.was_cut_off and isinstance(error, ConnectionResetError) and not self.is_handed_on:
                     raise StopIteration from None
                 raise
 
@@ -132,7 +134,7 @@ class Result:
         self._writes_read = 0
         self._pieces: list[str] = []
         self._failure: ApiError | None = None
-        self._has_ended = self._is_handed_on = False
+        self._has_ended = False
         weakref.finalize(self, connection.close).atexit = False  # the gateway ends open answers then
         if not reply.is_stream:
             self._writes += connection  # so that a call whose result nobody reads is recorded at once
@@ -143,9 +145,12 @@ class Result:
 
     @property
     def calls(self) -> list[ToolCall]:
-        for _ in self.pieces():
-            pass
-        return self._reader.calls
+        return self._whole().calls
+
+    @property
+    def reason(self) -> Reason:
+        """Why the model stopped."""
+        return self._whole().reason
 
     @property
     def json(self) -> dict[str, Any]:
@@ -190,7 +195,7 @@ class Result:
             return Response(self._writes, reply.status, reply.headers)
         if reply.record and reply.record.ending == "abandoned":
             raise _failed(reply.call.client, _stopped())
-        self._is_handed_on = True
+        self._connection.is_handed_on = True
         writes: Iterator[bytes] = chain(self._writes, self._connection)
         if self._view:
             watch_client(self._connection.far_end, self._view.environ, reply.call.server.send_timeout)
@@ -205,6 +210,11 @@ class Result:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _whole(self) -> AnswerReader:
+        for _ in self.pieces():
+            pass
+        return self._reader
 
     def _read_more(self) -> None:
         self._check_not_handed_on()
@@ -233,7 +243,7 @@ class Result:
             raise self._reply.error or ProviderError(502, record.error or "The answer is broken.")
 
     def _check_not_handed_on(self) -> None:
-        if self._is_handed_on:
+        if self._connection.is_handed_on:
             raise RuntimeError("response() has taken this answer; use on_answer or on_complete to see it too")
 
 

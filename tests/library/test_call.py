@@ -37,7 +37,7 @@ def test_text_calls_json_and_cuts_in_every_pair(fake, make, client, upstream, st
     fake.says("Hé", "llo").calls(("weather", {"city": "Oslo"}), ("clock", {"zone": "UTC"}), text="Wait.").cuts("Hel")
 
     reply = gateway.call(body(client, stream=stream), format=client)
-    assert (reply.text, reply.calls, reply.record.ending) == ("Héllo", [], "clean")
+    assert (reply.text, reply.calls, reply.reason, reply.record.ending) == ("Héllo", [], "stop", "clean")
     assert list(reply.pieces()) == (["Hé", "llo"] if stream else ["Héllo"])
     assert read_json(client, dumps(reply.json)).text == "Héllo"
 
@@ -49,7 +49,7 @@ def test_text_calls_json_and_cuts_in_every_pair(fake, make, client, upstream, st
     came = []
     cut = failure(lambda: came.extend(gateway.call(body(client, stream=stream), format=client).pieces()))
     assert (cut.status, came) == (502, ["Hel"] if stream else [])
-    assert [(answer.text, len(answer.calls)) for answer in seen] == [("Héllo", 0), ("Wait.", 2)]
+    assert [(each.text, len(each.calls), each.reason) for each in seen] == [("Héllo", 0, "stop"), ("Wait.", 2, "tools")]
     assert all(answer.record.usd > 0 for answer in seen)
 
 
