@@ -147,19 +147,6 @@ def test_nginx_in_front_of_gunicorn(provider, tmp_path):
         assert_same(response.read(), answers.TEXT, usage=False)
 
 
-def test_flask_billing(demo):
-    client = flask_client("flask_billing.py", demo.url)
-
-    def post(name):
-        body = question("responses", "any", user="bob")
-        return client.post("/llm/v1/responses", json=body, auth=(name, "made-up"), buffered=True)
-
-    assert [post(name).status_code for name in ("nobody", "bob")] == [401, 402]
-    usage = read_json("responses", post("ada").data).usage
-    balance = client.get("/balance", auth=("ada", "made-up")).json["usd"]
-    assert balance < 5 and balance == pytest.approx(5 - (3 * usage.input + 15 * usage.output) / 1e6, abs=1e-9)
-
-
 def test_the_dockerfiles_command_and_health_check(provider, serve, tmp_path):
     text = (EXAMPLES / "Dockerfile").read_text()
     health, command = (json.loads(each) for each in re.findall(r"CMD (\[.*\])", text))

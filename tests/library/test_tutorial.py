@@ -1,0 +1,81 @@
+"""The code that docs/flask.md and the README print."""
+
+import re
+import zipfile
+from collections import defaultdict
+
+import flask
+import requests
+
+from tests.support.environment import PATIENCE, ROOT, wait_for
+from tests.support.reader import read_stream
+from tests.support.serve import Served, run_python
+
+BLOCK = re.compile(r"^```\w+\n(?:#|//|<!--) ([\w/]+\.\w+)(?: -->)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def printed_files():
+    files = defaultdict(str)
+    for name, text in BLOCK.findall((ROOT / "docs/flask.md").read_text(encoding="utf-8")):
+        files[name] += text
+    return files
+
+
+def test_the_tutorial_prints_the_example():
+    def lines(text):
+        return list(filter(None, text.splitlines()))
+
+    files = printed_files()
+    assert set(files) == {"app.py", "templates/page.html", "static/chat.js"}
+    for name, text in files.items():
+        assert lines(text) == lines((ROOT / "examples/chat" / name).read_text(encoding="utf-8"))
+
+
+def test_it_runs_from_a_wheel_in_an_empty_folder(tmp_path):
+    built = run_python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, folder=ROOT)
+    assert built.returncode == 0, built.stderr
+    site, folder = tmp_path / "site", tmp_path / "chat"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    for name, text in printed_files().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    env = {"PYTHONPATH": str(site)}  # it comes before the clone
+    assert str(site) in run_python("-c", "import sseproxy; print(sseproxy)", folder=folder, env=env).stdout
+
+    arguments = ("flask", "--app", folder / "app.py", "run", "--port", "0")
+    with Served(arguments=arguments, env=env) as app, requests.Session() as browser:
+
+        def get(path):
+            return browser.get(app.url + path, timeout=PATIENCE)
+
+        def post(path, **form):
+            token = re.search(r'name="csrf_token" value="(.+?)"', get(path).text)[1]
+            return browser.post(app.url + path, form | {"csrf_token": token}, timeout=PATIENCE).text
+
+        def ask():
+            return read_stream("openai", get(re.search(r'data-url="(.+?)"', post("/", question="Hi"))[1]).content)
+
+        post("/login", name="ada", password="made-up password", register="")
+        whole = ask()
+        assert whole.stop == "end" and whole.text.startswith("This answer is scripted")
+        wait_for(lambda: whole.text in get("/").text, "the answer to be saved")
+        assert ask().error and get("/static/chat.js").ok
+
+
+def test_one_variable_names_a_real_model(tmp_path):
+    (tmp_path / "app.py").write_text(printed_files()["app.py"], encoding="utf-8")
+    run = run_python("-m", "flask", "sseproxy", "validate", folder=tmp_path, env={"CHAT_MODEL": "ollama/llama3.2"})
+    assert (run.returncode, run.stdout) == (0, "SSEPROXY is valid.\n"), run.stderr
+
+
+def test_the_readmes_view(fake, tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    code = code.replace('{"deepseek": {}}', repr({"fake": fake.table()}))
+    app = flask.Flask("readme", instance_path=str(tmp_path))
+    user = type("Ada", (), {"id": 1})
+    exec(code, {"app": app, "request": flask.request, "current_user": user, "login_required": lambda view: view})
+    fake.says("Hello")
+    response = app.test_client().post("/chat", json=[{"role": "user", "content": "Hi"}], buffered=True)
+    app.extensions["sseproxy"].close()
+    assert read_stream("openai", response.data).text == "Hello"
