@@ -165,6 +165,7 @@ class Wire(ABC):
     limit_field: ClassVar[str]
     overflow_mark: ClassVar[str]  # how clients recognise a prompt that does not fit
     embeddings: ClassVar[str | None] = None  # whose spelling of embeddings it has
+    context_field: ClassVar[str] = "context_length"  # in a list of models
     count_field: ClassVar[str] = "input_tokens"
     tool_name: ClassVar[re.Pattern[str]] = re.compile(r"[\w-]{1,64}", re.ASCII)
     call_id: ClassVar[re.Pattern[str]]

@@ -133,7 +133,7 @@ class Rebuilder(Converter):
         self.classifier.breakdown = self.classifier.breakdown or self._sequencer.broken_call
         self.classifier.repairs += self._sequencer.repairs
         events = self._edited(flush=True)
-        finish = replace(finish, tokens=self.classifier.tokens)
+        finish = replace(finish, tokens=finish.tokens or self.classifier.tokens)
         for editor in self._editors:
             finish = editor.finish(finish)
         last += self._written(events)
