@@ -9,7 +9,7 @@ from sseproxy.engine.answer import Answer
 from sseproxy.engine.call import Call
 from sseproxy.engine.engine import Next
 from sseproxy.engine.kept.keeper import Keeper, fingerprint, new_entry
-from sseproxy.engine.kept.reader import Reader, as_reading
+from sseproxy.engine.kept.reader import Reader, as_reading, make_room
 from sseproxy.engine.kept.writer import Update, hidden_keys, kept_headers
 from sseproxy.engine.reply import Reply
 from sseproxy.operations.conversations import CACHED, GENERATE
@@ -43,7 +43,9 @@ def use_cache(keeper: Keeper, router: Router, call: Call, next: Next) -> Reply:
 
 def _replayed(store: AnswerStore, call: Call, name: str, seconds: float) -> Reply | None:
     try:
-        found = store.read(name, 0, 1)
+        if found := store.read(name):
+            make_room(call, found.entry.log_bytes)
+            found = store.read(name, 0, 1)
     except StoreError:
         return None
     if not (found and found.chunks) or found.idle > seconds:  # a reload may have shortened them
@@ -58,8 +60,7 @@ def _copied(writes: Iterator[bytes], answer: Answer, store: AnswerStore, entry: 
     for data in writes:
         if len(copy) <= limit:
             copy += data
-        is_whole = answer.ending is not None and len(copy) <= limit
-        if is_whole and not answer.flaw and not any(key in copy for key in hidden_keys(answer.call)):
+        if answer.is_sound and len(copy) <= limit and not any(key in copy for key in hidden_keys(answer.call)):
             whole = replace(entry, state="whole", status=200, headers=kept_headers(answer))
             with suppress(StoreError):
                 found = store.read(entry.name)

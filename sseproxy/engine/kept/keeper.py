@@ -110,7 +110,7 @@ class Keeper:
         return reply
 
     def follow(self, reading: Call, entry: Entry, after: int = 0) -> Iterator[Update]:
-        return follow(self._kept(), entry, after, partial(self.revive, reading))
+        return follow(self._kept(), reading, entry, after, partial(self.revive, reading))
 
     def revive(self, reading: Call, found: Found) -> None:
         """Takes over an answer whose lease has lapsed, or ends it. Of all who try, the store lets one."""

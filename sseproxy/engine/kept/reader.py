@@ -26,6 +26,7 @@ from sseproxy.storage.location import StoreError
 
 POLL_SECONDS = 0.04
 PATIENCE = 4.0  # seconds to wait for a store that fails, or for a take-over once the lease has lapsed
+COPIES = 3  # of a log are in memory, at most, while a reader catches up
 PAGE = 256  # chunks in one read
 _COMMENT = b": keep-alive\n"
 
@@ -74,6 +75,12 @@ def as_reading(call: Call, entry: Entry, operation: str) -> Call:
     return replace(call, client=FORMATS[entry.format], body={}, read=None, asked=asked, answer_of=entry.id)
 
 
+def make_room(call: Call, log_bytes: int) -> None:
+    """What a reader takes from the store counts as a provider's reply does."""
+    if call.hold_reply:
+        call.hold_reply(COPIES * log_bytes)
+
+
 def polled(call: Call, store: AnswerStore, entry: Entry) -> Reply:
     """A background response as JSON. Its first chunk has its beginning, and its last one has its end."""
     found = store.read(entry.name, entry.chunks - 1 if entry.state in ("whole", "failed") else 0, 1)
@@ -92,9 +99,12 @@ def as_json(call: Call, entry: Entry, events: bytes = b"") -> Reply:
     return reply
 
 
-def follow(store: AnswerStore, entry: Entry, after: int, revive: Callable[[Found], object]) -> Iterator[Update]:
+def follow(
+    store: AnswerStore, call: Call, entry: Entry, after: int, revive: Callable[[Found], object]
+) -> Iterator[Update]:
     """The log after this chunk, and then live. `revive` is called for an answer that has lost its writer."""
     mark_seconds = min(store.server.unread_timeout / 4, 5)
+    make_room(call, entry.log_bytes)
     alive_at, mark_at = monotonic(), 0.0
     while True:
         update, problem = Update(entry), "No worker has taken the answer over."
@@ -118,6 +128,7 @@ def follow(store: AnswerStore, entry: Entry, after: int, revive: Callable[[Found
             raise Interrupted(problem)
         yield update
         if after >= entry.chunks or not update.chunks:
+            make_room(call, 0)
             sleep(POLL_SECONDS)
 
 
@@ -219,8 +230,8 @@ class EventSourceReader(Reader):
                 shown.append(b"%b\nid: %b\n\n" % (frame.raw.rstrip(b"\r\n"), event_id))  # last, so that it counts
         if shown or self._number < self._skipped or any(frame.data for frame, _ in events):
             return b"".join(shown)
-        if self._has_logged_error or self.error:
-            return chunk if self.status else b""  # a line outside any event, as at the end of Gemini's error
+        if self.error:  # Gemini's error ending has a line outside any event
+            return chunk if self._number > self._skipped else b""
         return _COMMENT if self._entry and self._entry.state == "running" else b""
 
     def _nothing_follows(self) -> Iterator[bytes]:
