@@ -1,7 +1,7 @@
 """Measures `sseproxy serve` beside a plain forwarding loop and the provider called directly, and prints Markdown.
 
 By default the SECTIONS are summary, on-cut, keys and overload, which take under 3 minutes. The details are in cpu,
-delay, growth, memory, capacity and library, which take about 15. Each runs alone, and `all` runs every one.
+delay, growth, memory, capacity, library and kept, which take about 15. Each runs alone, and `all` runs every one.
 Every answer is checked. A wrong one gives `failed` for a figure, and exit code 1; capacity counts them instead.
 
 To add another gateway, start it with a provider of each format at http://127.0.0.1:PORT, and give
@@ -14,13 +14,14 @@ from pathlib import Path
 
 import click
 
-from tests.benchmark import capacity, chart, cpu, delay, features, growth, library, memory, overload, summary
+from tests.benchmark import capacity, chart, cpu, delay, features, growth, kept, library, memory, overload, summary
 from tests.benchmark.processes import Theft
 from tests.benchmark.report import FAILED, machine
 from tests.benchmark.rig import MODEL, PLAIN, Gateway, Rig, Scale
 
 CONCLUSIONS = {"summary": summary.run, "on-cut": features.on_cut, "keys": features.keys, "overload": overload.run}
 DETAILS = {"cpu": cpu, "delay": delay, "growth": growth, "memory": memory, "capacity": capacity, "library": library}
+DETAILS |= {"kept": kept}
 SECTIONS = CONCLUSIONS | {name: module.run for name, module in DETAILS.items()}
 SCALES = {
     "full": Scale(),

@@ -35,9 +35,14 @@ class Load:
         if len(calls) != self.lanes * self.repeats:
             raise Failed("not every request was sent in time")
 
+    def requests(self, gateway):
+        """A function that gives the bytes of the next request."""
+        request = self.job.request(gateway)
+        return lambda: request
+
     def send(self, gateway, watch=None):
         """Returns the calls, however they went. `watch(calls)` runs now and then, and last before the lanes close."""
-        request, calls, url = self.job.request(gateway), [], urlsplit(gateway.url)
+        request, calls, url = self.requests(gateway), [], urlsplit(gateway.url)
         address = socket.getaddrinfo(url.hostname, url.port or 80, socket.AF_INET)[0][4]
         with ExitStack() as stack:
             gc.disable()  # a collection would show as a delay
@@ -77,7 +82,7 @@ class Lane:
 
     def ask(self):
         self._left -= 1
-        self._call, self._unsent = Call(), memoryview(self._request)
+        self._call, self._unsent = Call(), memoryview(self._request())
         self._calls.append(self._call)
         if not self._sock:
             self._sock = socket.socket()

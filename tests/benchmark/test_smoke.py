@@ -21,8 +21,9 @@ from tests.support.serve import run_python
         ([], [6, 2, 1, 4]),
         (["cpu", "delay", "--chart", "chart.svg"], [20, 8, 9, 2]),
         (["growth", "memory", "capacity", "library"], [3, 2, 8, 6, 2, 4, 4, 2, 2]),
+        (["kept"], [2, 1, 1]),
     ],
-    ids=["conclusions", "cpu and delay", "the other details"],
+    ids=["conclusions", "cpu and delay", "the other details", "kept answers"],
 )
 def test_every_section_gives_full_tables(tmp_path, arguments, rows):
     done = run_python("-m", "tests.benchmark", "--smoke", *arguments, folder=tmp_path)
