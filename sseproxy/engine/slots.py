@@ -23,7 +23,7 @@ CLOSE_WAIT = 3.0  # a thread that is stuck on its client is not waited for longe
 UNCOUNTED_BYTES = 1 << 18  # of each request and each reply
 ORDINARY_BYTES = 1 << 22  # a coding agent's request weighs less
 ORDINARY_PART = 1 / 8  # of an allowance, which is kept for those
-STORED_PART = 1 / 4  # of a request's weight, which stays while its answer is to repeat it or to be stored with it
+UNPARSED_PART = 1 / 4  # of its size is the weight of a history that only waits to be stored
 
 
 @dataclass(eq=False)
@@ -34,6 +34,7 @@ class _Claim:
     limit: int
     is_capped: bool  # its client sets the pace, so all such claims of its owner share half of the limit
     weight: int = 0
+    dropped_weight: int | None = None  # what a request loses at its first output; None for all
     is_released: bool = False
 
     @property
@@ -86,9 +87,9 @@ class _Allowance:
             if has_grown and not self._changed.wait_for(fits, REPLY_WAIT):
                 raise _full("Too many large answers are under way (max_pending_bytes).")
 
-    def shrink(self, claim: _Claim, part: float) -> None:
+    def shrink(self, claim: _Claim) -> None:
         with self._changed:
-            self._weigh(claim, int(claim.weight * part))
+            self._weigh(claim, 0 if claim.dropped_weight is None else claim.weight - claim.dropped_weight)
 
     def release(self, claim: _Claim) -> None:
         with self._changed:
@@ -140,8 +141,7 @@ class Slots:
         receive = call.receive and partial(self._receive, call.receive, request)
         hold, hold_reply = partial(self._requests.add, request), partial(self._replies.wait_for, answer)
         reply = next(replace(call, receive=receive, hold=hold, hold_reply=hold_reply))
-        remaining = STORED_PART if call.client.wire.keeps_state else 0
-        reply.on_request_dropped.append(partial(self._requests.shrink, request, remaining))
+        reply.on_request_dropped.append(partial(self._requests.shrink, request))
         reply.on_close.append(partial(self._release, call.id, request, answer))
         return reply
 
@@ -178,6 +178,11 @@ class Slots:
             self._freed.notify_all()
         request.is_capped = False
         self._requests.add(request, 0)  # the cap may have hidden some of its weight
+        if (
+            wire := call.client.wire
+        ).keeps_state:  # its answer repeats the other fields, and is stored with the history
+            history = call.asked.fields.get(wire.history_field, b"")
+            request.dropped_weight = int(len(history) * (1 - UNPARSED_PART))
         return call
 
     def _release(self, call_id: str, request: _Claim, answer: _Claim) -> None:

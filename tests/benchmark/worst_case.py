@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import StringIO
@@ -29,6 +29,7 @@ class Requests(NamedTuple):
     count: int
     path: str
     body: bytes | None  # compressed
+    in_turn: bool = False  # each is sent once the one before has output
 
 
 def requests(count, path, **fields):
@@ -65,12 +66,23 @@ def stored_rows(ask):
     return [*follow_ups, *lists] * (SLOTS // 2 // len(KEYS))
 
 
+def open_streams(path, **fields):
+    """Each has had its first output, and so has given up most of its weight."""
+    return [requests(SLOTS, path, stream=True, **fields)._replace(in_turn=True)]
+
+
 ROWS = {
     "Ordinary agents, 400 KB each": lambda ask: [chats(SLOTS, ["def f(a, b):\n    return {a: [b]}  # é\n" * 50] * 175)],
     "The largest texts": lambda ask: [chats(16, [wide(60 * MB)]), filler(SLOTS - 16)],
     "Texts of 3 MB": lambda ask: [chats(64, [wide(3 * MB)]), filler(SLOTS - 64)],
     "The most messages": lambda ask: [chats(16, ["x"] * 199_000), chats(SLOTS - 16, ["x"] * 1500)],
     "Stored conversations of 30 MB": stored_rows,
+    "Open streams with a history of 1 MB": lambda ask: open_streams(
+        CHAT, messages=[{"role": "user", "content": wide(MB) + "open stream"}]
+    ),
+    "Open streams that repeat instructions of 1 MB": lambda ask: open_streams(
+        RESPONSES, instructions=wide(MB), input="open stream"
+    ),
     "JSON replies of 30 MB": lambda ask: [chats(32, ["large reply"]), filler(SLOTS - 32)],
     "Events of 30 MB": lambda ask: [chats(32, ["large reply"], stream=True), filler(SLOTS - 32)],
     "Large replies and large texts": lambda ask: [
@@ -100,13 +112,19 @@ class Handler(BaseHTTPRequestHandler):
         server, body = self.server, self.rfile.read(int(self.headers["content-length"]))
         large = server.large_stream if b'"stream":true' in body else server.large
         reply = large if b"large reply" in body else server.small
+        start = b""
+        if b"open stream" in body:
+            frames = answers.stream("anthropic")
+            start = b"".join([*frames.opening, *frames.output])
+            reply = b"".join(frames.whole).removeprefix(start)
         del body
         server.calls.append(self.path)
-        server.may_answer.wait()
         with suppress(OSError):
             self.send_response(200)
-            self.send_header("content-length", str(len(reply)))
+            self.send_header("content-length", str(len(start) + len(reply)))
             self.end_headers()
+            self.wfile.write(start)
+            server.may_answer.wait()
             self.wfile.write(reply)
 
     def log_message(self, *_):
@@ -120,9 +138,10 @@ def measure(provider, make):
         headers = {"x-api-key": made_up_key(KEYS[number % len(KEYS)]), "content-encoding": "gzip"}
         connection = HTTPConnection("127.0.0.1", gateway.port, timeout=300)
         try:
-            connection.request("POST" if request.body else "GET", request.path, request.body, headers)
-            response = connection.getresponse()
-            start = response.read(2 * 30 * MB if request.path == RESPONSES else 1)
+            with turn if request.in_turn else nullcontext():
+                connection.request("POST" if request.body else "GET", request.path, request.body, headers)
+                response = connection.getresponse()
+            start = response.read(1 << 16)
             while response.read(1 << 16):
                 pass
             return response.status, start
@@ -144,7 +163,7 @@ def measure(provider, make):
         "providers": {"p": {"format": "anthropic", "base_url": f"http://127.0.0.1:{provider.server_port}"}},
         "keys": {name: {"key_env": name} for name in KEYS},
     }
-    statuses = []
+    statuses, turn = [], threading.Lock()
     with redirect_stdout(StringIO()), ExitStack() as stack:
         gateway = stack.enter_context(Served(tables))
         provider.may_answer.set()

@@ -205,3 +205,14 @@ def test_a_translated_stream_keeps_the_room_for_its_large_events(shared, provide
     first.read_until(b"last")
     assert b"large answers" in ask(url, "openai", key=TEAM, stream=True).body
     first.close()
+
+
+@pytest.mark.parametrize(("field", "expected"), [("instructions", 503), ("input", 200)])
+def test_what_an_answer_repeats_stays_counted_after_its_first_output(shared, provider, field, expected):
+    provider.script("long", Reply(*answers.stream("openai").cut, HANG))
+    gateway = shared(max_pending_bytes=1000)
+    body = {"model": "long", "input": "Hi", "stream": True} | {field: "x" * 2 * UNCOUNTED_BYTES}
+    holder = send(gateway.url + "/v1/responses", body, headers={"x-api-key": TEAM})
+    holder.read_until(b"output_text.delta")
+    assert status(gateway, OTHER, UNCOUNTED_BYTES + 2000) == expected
+    holder.close()
