@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from sseproxy.config.keys import key_entry
 from sseproxy.config.presets import with_preset
-from sseproxy.config.schema import ClientKey, Model, Price, Provider, Server
+from sseproxy.config.schema import ClientKey, Model, Price, Provider, Server, Team
 from sseproxy.config.tables import as_table, nearest, read_text, refuse_unknown, typed, variables
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.profile import matches
@@ -35,6 +35,7 @@ class Config:
     providers: dict[str, Provider]
     models: dict[str, Model]
     keys: dict[str, ClientKey]
+    teams: dict[str, Team]
     prices: dict[str, Price]
     folder: Path  # relative paths start here
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # by the name of their variable
@@ -60,7 +61,7 @@ def load(path: str | os.PathLike[str], environment: Mapping[str, str]) -> Config
 def outline(path: str | None) -> Config:
     """Loads only the ledger's secret, for a command that calls no provider. No file gives the defaults."""
     if path is None:
-        return Config(server=Server(), providers={}, models={}, keys={}, prices={}, folder=Path.cwd())
+        return Config(server=Server(), providers={}, models={}, keys={}, teams={}, prices={}, folder=Path.cwd())
     with _errors_name_file(path):
         config = _parse(read_toml(path), Path(path).absolute().parent)
         if name := config.server.ledger_password_env:
@@ -143,7 +144,7 @@ def _errors_name_file(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
-    refuse_unknown(tables, ("server", "providers", "models", "keys", "prices"))
+    refuse_unknown(tables, ("server", "providers", "models", "keys", "teams", "prices"))
 
     def entries(name: str) -> Iterator[tuple[str, Any]]:
         yield from as_table(tables.get(name, {}), name).items()
@@ -156,6 +157,7 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
         providers=providers,
         models={name: model_entry(name, value, providers) for name, value in entries("models")},
         keys={name: key_entry(name, table) for name, table in entries("keys")},
+        teams={name: typed(table, Team, f"teams.{name}") for name, table in entries("teams")},
         prices={name: _price_entry(name, table) for name, table in entries("prices")},
         folder=folder,
     )
@@ -205,6 +207,8 @@ def _secret_variables(config: Config) -> Iterator[tuple[str, str]]:
         yield from ((f"providers.{name}.headers_env", each) for each in provider.headers_env.values())
     yield from ((f"keys.{name}.key_env", key.key_env) for name, key in config.keys.items())
     yield from (("server.otlp_headers_env", each) for each in config.server.otlp_headers_env.values())
+    if config.server.alert_webhook_env:
+        yield "server.alert_webhook_env", config.server.alert_webhook_env
     if config.server.ledger_password_env:
         yield "server.ledger_password_env", config.server.ledger_password_env
 

@@ -72,6 +72,7 @@ class Server(Table, kw_only=True, frozen=True):
     kept_answers_bytes: Count = 256 * MIB
     unread_timeout: Seconds = 120
     unpriced: Unpriced = Unpriced()
+    alert_webhook_env: str | None = None
     otlp_endpoint: str | None = None
     otlp_headers_env: dict[str, str] = {}
     otlp_service_name: str = "sseproxy"
@@ -129,6 +130,15 @@ class Model(Table, kw_only=True, frozen=True):
     max_output_tokens: Count | None = None
 
 
+class Team(Table, kw_only=True, frozen=True):
+    """Limits that all its keys and users share."""
+
+    requests_per_minute: Count | None = None
+    tokens_per_day: Count | None = None
+    usd_per_day: Dollars | None = None
+    usd_per_month: Dollars | None = None
+
+
 class ClientKey(Table, kw_only=True, frozen=True):
     key_env: str
     models: tuple[str, ...] | None = None
@@ -138,3 +148,4 @@ class ClientKey(Table, kw_only=True, frozen=True):
     usd_per_month: Dollars | None = None
     expires: datetime | None = None
     admin: bool = False
+    team: str | None = None

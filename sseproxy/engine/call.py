@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sseproxy.config.schema import ClientKey, Server
+from sseproxy.config.schema import ClientKey, Server, Team
 from sseproxy.core.errors import ApiError
 from sseproxy.core.events import Editor
 from sseproxy.core.jsontext import Fields
@@ -34,6 +34,7 @@ class Owner(Struct, frozen=True, kw_only=True):
     name: str | None = None  # a key's, or "user:NAME"; None where callers are not told apart
     settings: ClientKey = ClientKey(key_env="")
     user: str | None = None  # the name that `identify` gave
+    team_limits: Team | None = None  # of the team that its settings name
     is_alone: bool = False  # the gateway has no other owner, so whatever a provider holds is this one's
     is_anonymous: bool = False  # it stands for many callers, so nothing may be stored for it
 

@@ -161,6 +161,7 @@ class Reply:
             operation=call.asked.operation,
             stream=call.asked.stream,
             key=call.owner.name,
+            team=call.owner.settings.team,
             model=call.asked.model[:MAX_RECORDED_TEXT] or None,
             first_choice=call.route.first_choice if call.route else None,
             local=self.is_local,

@@ -73,6 +73,7 @@ def test_set_keeps_what_it_is_not_given_and_list_shows_all(anywhere):
         "usd_per_month": None,
         "expires": "2999-01-31T00:00:00Z",
         "admin": False,
+        "team": None,
     }
     assert (team["name"], team["admin"]) == ("team", True)
     table = anywhere.keys("list")

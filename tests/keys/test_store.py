@@ -31,6 +31,7 @@ def assert_opens_version_1(site):
         "usd_per_month": 40,
         "expires": "2999-01-31T00:00:00Z",
         "admin": True,
+        "team": None,
     }
     gateway = site.gateway()
     assert [gateway.ask(key).status_code for key in SAMPLES.values()] == [200, 401]
