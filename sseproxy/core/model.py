@@ -6,11 +6,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sseproxy.core.errors import bad_request
 from sseproxy.core.jsontext import Json
 
-EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 24576}  # reasoning tokens
+# Reasoning tokens
+EFFORT_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 24576, "xhigh": 32768, "max": 49152}
 JSON_ONLY = "Answer with one valid JSON object and nothing else."
-_DOMAIN_RULES = {"allowed_domains": "Use only sources from", "blocked_domains": "Use no sources from"}
+_SEARCH_LIMITS = ("allowed_domains", "blocked_domains", "offline")  # a search without them would use other sources
 
 
 class Part(Struct, kw_only=True, gc=False):
@@ -133,6 +135,7 @@ class WebSearch(Struct, kw_only=True):
     blocked_domains: list[str] | None = None
     location: Json | None = None  # OpenAI and Anthropic spell it alike
     max_uses: int | None = None
+    offline: bool = False  # it may not reach the live web
     forced: bool = False
 
 
@@ -149,7 +152,15 @@ class Hosted(Struct, kw_only=True):
 class JsonOutput(Struct, kw_only=True):
     schema: Json | None = None  # None asks for any JSON object
     name: str = "output"
+    description: str | None = None
     strict: bool | None = None  # None: the client's format always enforces the schema
+
+    def described_schema(self) -> Json | None:
+        """For a target that has no field for the description."""
+        if not (self.schema and self.description):
+            return self.schema
+        own = self.schema.get("description")
+        return self.schema | {"description": f"{self.description}\n\n{own}" if own else self.description}
 
 
 class Request(Struct, kw_only=True):
@@ -173,6 +184,7 @@ class Request(Struct, kw_only=True):
     effort: str | None = None
     budget: int | None = None  # reasoning tokens; -1 leaves the amount to the model
     json_output: JsonOutput | None = None
+    cache_key: str | None = None  # groups requests that share a prompt cache
     dropped: list[str] = []
 
     @property
@@ -207,14 +219,22 @@ class Request(Struct, kw_only=True):
         return taken or None
 
     def take_search(self, *options: str) -> WebSearch | None:
-        """Returns the web search for a target with these options. Other domain limits become system text."""
+        """Returns the web search for a target with these options. Any other limit on its sources is refused."""
         search, self.web_search = self.web_search, None
-        for name in ("allowed_domains", "blocked_domains", "location", "max_uses"):
-            if name not in options and (value := getattr(search, name, None)):
-                self.dropped.append(f"web search: {name}")
-                if name in _DOMAIN_RULES:
-                    self.system.append(f"{_DOMAIN_RULES[name]}: {', '.join(value)}")
+        for name in (*_SEARCH_LIMITS, "location", "max_uses"):
+            if name in options or not getattr(search, name, None):
+                continue
+            if name in _SEARCH_LIMITS:
+                raise bad_request(self.hosted[0].field, f"has a limit ({name}) that the provider's search cannot keep.")
+            self.dropped.append(f"web search: {name}")
         return search
+
+    def carry(self, name: str) -> bool:
+        """Takes back a parser's note that something is dropped. Says whether the request has that thing."""
+        found = name in self.dropped
+        if found:
+            self.dropped = [each for each in self.dropped if each != name]
+        return found
 
     def drop_unsigned_thoughts(self) -> None:
         """Removes reasoning without a signature, for a target that refuses what it cannot verify."""
@@ -224,9 +244,13 @@ class Request(Struct, kw_only=True):
                 message.parts = kept
                 self.dropped.append("unsigned reasoning")
 
-    def drop_strict_and_detail(self) -> None:
-        if any(tool.strict for tool in self.tools):
-            self.dropped.append("tools.strict")
+    def drop_strict(self) -> None:
+        for tool in self.tools:
+            if tool.strict:
+                tool.strict = None
+                self.dropped.append("tools.strict")
+
+    def drop_detail(self) -> None:
         if any(isinstance(part, Media) and part.detail for part in self.all_parts()):
             self.dropped.append("image detail")
 

@@ -23,11 +23,17 @@ class Profile(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """What one model takes. The defaults are for a model of no known family."""
 
     efforts: tuple[Effort, ...] | None = None  # unset: any; empty: the model does not reason
-    thinking: Literal["budget", "adaptive", "level"] = "budget"  # how Anthropic's or Gemini's format asks for it
+    thinking: Literal["budget", "adaptive", "level", "switch"] = "budget"  # how it is asked for, or turned off
+    max_thinking_tokens: Count = 24576  # in Gemini's format
     sampling: tuple[Knob, ...] | None = None  # unset: all that the format has
+    sampling_without_reasoning: tuple[Knob, ...] = ()  # further ones, at the effort "none"
     forced_tools: Literal["yes", "no", "without_thinking"] = "yes"
     stop_sequences: bool = True
     output_schema: Literal["full", "subset", "no"] = "full"
+    json_beside_tools: bool = True
+    strict_tools: bool = True
+    pictures: bool = True
+    cache_key: bool = False  # it takes `prompt_cache_key`
     tool_unions: bool = True  # `oneOf`, `anyOf` or `allOf` at the top of a tool's schema
     max_output_tokens: Count | None = None
     prefers_responses: bool = False  # for translated requests, at a provider that has it beside Chat Completions
@@ -42,6 +48,15 @@ class Profile(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     def reasons(self) -> bool:
         return self.efforts != ()
 
+    def knobs(self, effort: str | None) -> tuple[str, ...]:
+        """The sampling settings that the model takes at this effort."""
+        if self.sampling is None:
+            return SAMPLING
+        return self.sampling + self.sampling_without_reasoning if effort == "none" else self.sampling
+
+    def effort_for(self, wanted: str) -> str | None:
+        return nearest_effort(wanted, EFFORTS if self.efforts is None else self.efforts)
+
 
 class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """How one provider differs from others that speak the same format."""
@@ -53,6 +68,7 @@ class Quirks(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     drop_fields: tuple[str, ...] = ()
     cache_marks: bool = False
     short_call_ids: bool = False  # exactly nine letters or digits
+    checks_item_ids: bool = False  # it refuses a Responses item whose id has another kind's prefix
     named_call_id_models: tuple[str, ...] = ("*[Kk]imi*",)  # they need `functions.NAME:N` back, however long
     reasoning_content: Literal["given", "always", "never"] = "given"
     think_tags: bool = False  # a leading <think>…</think> in a translated reply is reasoning

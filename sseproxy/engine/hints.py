@@ -64,6 +64,7 @@ def _setting(fields: str, words: str) -> Setting:
 
 SETTINGS = {  # of two that do not go together, the earlier gives way
     "stream_options": _setting("stream_options", "stream_options|include_usage"),
+    "prompt_cache_key": _setting("prompt_cache_key", "prompt_cache_key"),
     "seed": _setting("seed", "seed"),
     "presence_penalty": _setting("presence_penalty presencePenalty", "presence.?penalty|^penalt(y|ies)"),
     "frequency_penalty": _setting("frequency_penalty frequencyPenalty", "frequency.?penalty|^penalt(y|ies)"),
@@ -75,12 +76,12 @@ SETTINGS = {  # of two that do not go together, the earlier gives way
     ),
     "encrypted reasoning": _setting("include", r"encrypted.content|^include|(?<=['\"`.])include"),
     EFFORT: _setting(
-        "reasoning_effort effort thinkingLevel maxReasoningEffort",
+        "reasoning_effort effort thinkingLevel maxReasoningEffort reasoning_config",
         "((max)?reasoning.?)?effort|think(ing)?.?(level|value)",
     ),
     BUDGET: _setting("budget_tokens thinkingBudget", "(thinking.?)?budget(_tokens)?"),
     REASONING: _setting(
-        "reasoning_effort effort reasoning thinking thinkingConfig reasoningConfig",
+        "reasoning_effort effort reasoning thinking thinkingConfig reasoningConfig reasoning_config",
         "(think(ing)?|reasoning)(.?config)?",
     ),
 }
@@ -156,6 +157,13 @@ _OUT_OF_RANGE = re.compile(
     r"|m(ax|in)imum|exceed|too (high|low|large|small|big)|[\[(]-?[\d.]+, ?[\d.]+[\])]"
 )
 _CONFLICT = re.compile(r"\b(both|together|when|while|unless|only one|incompatible|combin\w+|exclusive|same time)\b")
+_CONDITION = re.compile(
+    r"\b(when|while|unless|if|because|since|requires?|greedy|mode"
+    r"|at (temp|\d)\w*|(with|for|in)(?! (\w+ ){0,3}(model|request|api)))\b"
+)
+_MALFORMED = re.compile(
+    r"(should|must) (be(?! verified)|have|match)|invalid (value|type)|not a valid|empty|cache_control\W{1,4}(type|ttl)"
+)
 _ABOUT_A_TOOL = re.compile(
     r"tools\W{1,3}\d|(invalid|input|json).schema|\bproperties\.|schema for"
 )  # a property may have any name
@@ -192,20 +200,37 @@ def changes_for(complaint: str, sent: Mapping[str, Any]) -> Iterator[tuple[Lesso
         named, beside = named[:1], beside + named[1:]
     elif len(named) > 1 and named[-1] == REASONING:  # the word only describes the model, or is part of a path
         named.pop()
-    lasting = not _THIS_REQUEST.search(complaint)
+    is_general = not _THIS_REQUEST.search(complaint)
+    lasting = is_general and not _may_depend_on_a_value(complaint, beside)
     for hint in named:
         hint = _meant(complaint, sent) if hint == REASONING else hint
         value = sent[hint]
         if hint == EFFORT:
             yield _for_effort(complaint, str(value).lower(), tuple(beside)), lasting
         elif isinstance(value, int | float) and _OUT_OF_RANGE.search(complaint):
-            yield Lesson(hint, value, _nearest_number(complaint, value) if lasting else None), False
+            yield Lesson(hint, value, _nearest_number(complaint, value) if is_general else None), False
         elif hint in (BUDGET, REASONING) and "adaptive" in complaint and BUDGET in sent:
             yield Lesson(REASONING, None, "adaptive", (BUDGET,)), lasting
         elif isinstance(value, int | float) and _may_be_only_the_value(complaint, value):
-            yield Lesson(hint, value, None, tuple(beside)), lasting
+            yield Lesson(hint, value, None, tuple(beside)), lasting and not _MALFORMED.search(complaint)
+        elif _MALFORMED.search(complaint):
+            yield Lesson(hint), False
         else:
             yield Lesson(hint, None, None, tuple(beside)), lasting and value != {"type": "disabled"}
+
+
+def refuses_outright(complaint: str) -> bool:
+    """Whether the target takes no such thing at all, however it is filled in and wherever it stands."""
+    is_about_this_one = _MALFORMED.search(complaint) or _OUT_OF_RANGE.search(complaint) or "ttl" in complaint
+    return bool(_NOT_TAKEN.search(complaint)) and not is_about_this_one and not _may_depend_on_a_value(complaint, [])
+
+
+def _may_depend_on_a_value(complaint: str, beside: list[str]) -> bool:
+    """A lesson can hold for the presence of tools or of another hint, but not for their values or anything else."""
+    claim = re.split(r"\.\s", complaint)[0]
+    if not (_CONDITION.search(claim) or _CONFLICT.search(complaint)):
+        return False
+    return not beside or (beside != ["tools"] and bool(_CONDITION.search(claim) or _numbers(claim)))
 
 
 def _meant(complaint: str, sent: Mapping[str, Any]) -> str:

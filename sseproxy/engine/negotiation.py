@@ -5,8 +5,11 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Json, without
+from sseproxy.core.profile import Profile
 from sseproxy.engine.hints import (
     BETA,
     BUDGET,
@@ -20,6 +23,7 @@ from sseproxy.engine.hints import (
     Lessons,
     changes_for,
     complaints_in,
+    refuses_outright,
     remove_cache_points,
     remove_from_turns,
     settings_in,
@@ -28,6 +32,8 @@ from sseproxy.engine.hints import (
 from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.routing.router import Target
+from sseproxy.translate.bodies import neutral
+from sseproxy.translate.history import PAST_PICTURES, replace_pictures, tidy
 
 MAX_RETRIES = 4
 
@@ -38,6 +44,8 @@ _UNVERIFIED = re.compile(
 )
 _MISSING = re.compile(r"missing|passed back|required")
 _CACHING = re.compile(r"cache.?(control|point)|prompt cach")
+_PICTURES = re.compile(r"image|vision|multi.?modal")
+_NO_SUCH_INPUT = re.compile(r"support|unknown variant|not (an? |allowed|enabled)|expected|only text|text.only")
 
 
 class Hints:
@@ -55,6 +63,10 @@ class Hints:
         self._translated = False
         self._plan: ReplyPlan | None = None
         self.dropped: list[str] = []
+
+    def narrowed(self, profile: Profile) -> Profile:
+        """The profile, less what the target has refused in this request."""
+        return replace(profile, pictures=False) if Lesson(PAST_PICTURES) in self._changes else profile
 
     def applied(self, body: Json, headers: dict[str, str], plan: ReplyPlan, client_betas: str | None) -> Json:
         """The body to send. It takes over `body` and `headers`, and lists in `dropped` all that it changed."""
@@ -93,9 +105,11 @@ class Hints:
         if _UNVERIFIED.search(complaint) and self._has_past_reasoning():
             yield Lesson(PAST_SIGNED), False
         elif self._translated and _CACHING.search(complaint):
-            yield Lesson(CACHE_MARKS), "maximum" not in complaint and "ttl" not in complaint
+            yield Lesson(CACHE_MARKS), refuses_outright(complaint)
         elif self._translated and PAST_TEXT in complaint and not _MISSING.search(complaint):
             yield Lesson(PAST_TEXT), False
+        elif _PICTURES.search(complaint) and _NO_SUCH_INPUT.search(complaint) and self._has_only_past_pictures():
+            yield Lesson(PAST_PICTURES), False  # the fault may lie in this caller's picture
         elif named := [flag for flag in self._betas if flag.lower() in re.findall(r"[\w-]+", complaint)]:
             yield from ((Lesson(BETA, flag), is_about_flags) for flag in named)
         elif self._betas and "beta" in complaint:
@@ -109,9 +123,22 @@ class Hints:
                 return plan.asked.has_envelopes or plan.client.wire.drop_reasoning(dict(plan.asked.fields), bool)
         return False
 
+    def _has_only_past_pictures(self) -> bool:
+        if not (self._plan and self._translated):
+            return False
+        try:
+            request = neutral(self._plan.asked, self._plan.client)
+            tidy(request, self._plan.issuer)
+            replace_pictures(request)
+        except ApiError:
+            return False
+        return PAST_PICTURES in request.dropped
+
     def _changed(self, body: Json, change: Lesson, plan: ReplyPlan) -> Json:
         if change.hint in SETTINGS:
             return self._with_setting(body, change)
+        if change.hint == PAST_PICTURES:  # the translation has replaced them
+            return body
         if change.hint == PAST_SIGNED:
             found = plan.upstream.wire.drop_reasoning(body.get("request", body), bool)  # Cloud Code wraps the request
         else:

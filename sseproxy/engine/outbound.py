@@ -14,6 +14,8 @@ from sseproxy.core.events import Editor
 from sseproxy.core.jsontext import Json
 from sseproxy.engine import headers
 from sseproxy.engine.call import Call
+from sseproxy.engine.catalog import Catalog
+from sseproxy.engine.defaults import with_model_settings
 from sseproxy.engine.hints import Lessons
 from sseproxy.engine.negotiation import Hints
 from sseproxy.formats.interfaces import ClientRequest, Destination, Format
@@ -47,6 +49,7 @@ class Backends:
             size=server.max_streams,
             ca_file=config.folder / server.ca_file if server.ca_file else None,
         )
+        self.catalog = Catalog(config, self.router, self.keyring, self.http)
 
     def route_for(self, call: Call) -> Route:
         history = call.asked.fields.get(call.client.wire.history_field)
@@ -121,10 +124,11 @@ def prepare(call: Call, variation: Variation, target: Target, backends: Backends
         issuer=issuer,
         operation=asked.operation,
         first_choice=target.first_choice,
-        profile=profile_for(provider, target.model),
+        profile=hints.narrowed(profile_for(provider, target.model)),
     )
     try:
-        translation = operation.body(asked, client, upstream, to)
+        filled = with_model_settings(asked, client, upstream, backends.router.settings(asked.model), to.profile)
+        translation = operation.body(filled, client, upstream, to)
         details = {"deframer": endpoint.deframer, "editors": (*translation.editors, *editors), "issuer": issuer}
         plan = reply_plan(asked, client, upstream, config.server, asked_stream=stream, **details)
         sent, fields = endpoint.arrange(sent, translation.body)

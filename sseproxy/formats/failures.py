@@ -53,6 +53,11 @@ _NO_MONEY = re.compile(
 _NO_MODEL = re.compile(
     r"model (identifier is invalid|not found|decommissioned)|on demand throughput isn.t supported|not a valid model id"
 )
+_UNKNOWN_MODEL = re.compile(
+    r"(invalid|unknown|unsupported) model( id| name)?($|[:.]| ['\"`])|the supported api model names|model not exist"
+    r"|the (requested )?model \S+ does not exist"
+)
+BROKEN_OUTPUT = ("tool_use_failed", "json_validate_failed", "output_parse_failed")  # Groq's 400 for its model's fault
 # These errors repeat the caller's own words, or speak of a server that the caller named.
 _ABOUT_THE_CALLERS_INPUT = re.compile(
     r"extra inputs|(unknown|unrecogni[sz]ed|unexpected|unsupported) (\w+ )?(field|param|arg|name|key|prop|value)"
@@ -128,6 +133,8 @@ def _blame(status: int, code: str, message: str) -> tuple[type[ApiError], int]:
         return CallerError, status if status == 403 else 400
     if status == 424 and "mcp" not in message.lower():  # Bedrock's model failed; at OpenAI, the caller's MCP server did
         return ProviderError, 502
+    if any(name in BROKEN_OUTPUT for name in code.split()):
+        return ProviderError, status
     if status >= 500 or status in _PROVIDER_FAULTS or is_about_the_target(code, message):
         return ProviderError, status
     return CallerError, status
@@ -153,6 +160,8 @@ def is_about_the_target(code: str, message: str) -> bool:
 
     Such an error cools the target for everyone, so nothing counts that the caller could have put into the message.
     """
+    if "invalid_model" in code.split() or _UNKNOWN_MODEL.match(_normalized(message)):
+        return True
     if _ABOUT_THE_CALLERS_INPUT.search(_normalized(message)):
         message = ""
     text = _normalized(f"{code}. {_QUOTED.sub('', message[:MAX_READ])}")

@@ -2,13 +2,17 @@
 
 import base64
 import mimetypes
+import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.inspect import ListType, StructType, Type, UnionType, type_info
 
 from sseproxy.core.errors import ApiError, bad_request
-from sseproxy.core.jsontext import Json, raw_object
+from sseproxy.core.jsontext import Json, present, raw_object
 from sseproxy.core.model import Call, Instruction, Media, Message, Part, Request, Text, text_of
 from sseproxy.core.profile import SAMPLING
 from sseproxy.formats.interfaces import plain
@@ -17,6 +21,20 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 _USER_DATA = ("input", "output", "arguments", "args", "response", "parameters")  # objects in which null is a value
 _STANDARD_ALPHABET = str.maketrans("-_", "+/")
+_PICTURES = {
+    "image/png": re.compile(rb"\x89PNG"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+}
+WEB = ("http://", "https://")
+_BUCKETS = ("gs://", "s3://")
+
+_type_of = cache(type_info)
+
+
+class Shape(msgspec.Struct, forbid_unknown_fields=True):
+    """An object inside a request. `typed` lists each field that is not declared, so none is lost in silence."""
 
 
 def loaded(fields: Json, **readers: Callable[[Any], Any]) -> Json:
@@ -31,16 +49,36 @@ def _read(value: Any, reader: Callable[[Any], Any]) -> Any:
         return plain(value)
 
 
-def typed(body: Json, kind: type[T]) -> T:
+def typed(body: Json, kind: type[T], dropped: list[str] | None = None) -> T:
+    """Adds the unknown fields of each `Shape` to `dropped`. Only a body that has some pays for the search."""
     try:
         return msgspec.convert(body, kind)
     except UnicodeEncodeError:
         raise bad_request("body", "has half a surrogate pair where a number or a name belongs.") from None
     except msgspec.ValidationError as error:
+        if str(error).startswith("Object contains unknown field") and dropped is not None:
+            return typed(_known(body, _type_of(kind), "", dropped), kind)
         if "got `null`" in str(error) and (filled := _without_nulls(body)) != body:
-            return typed(filled, kind)
+            return typed(filled, kind, dropped)
         problem, _, path = str(error).partition(" - at `$")
         raise bad_request(path.strip(".`") or "body", f"is not valid: {problem}.") from None
+
+
+def _known(value: Any, kind: Type, path: str, dropped: list[str]) -> Any:
+    """A copy of `value` without the fields that its shapes do not declare."""
+    if not value or not isinstance(value, (dict, list)):
+        return value
+    for option in kind.types if isinstance(kind, UnionType) else (kind,):
+        if isinstance(option, ListType) and isinstance(value, list) and not isinstance(value[0], Shape):
+            return [_known(each, option.item_type, path, dropped) for each in value]
+        if isinstance(option, StructType) and isinstance(value, dict):
+            fields = {field.encode_name: field.type for field in option.fields}
+            if option.forbid_unknown_fields:
+                dropped += [path + name for name in value if name not in fields and value[name] not in (None, [], {})]
+            return {
+                name: _known(value[name], fields[name], f"{path}{name}.", dropped) for name in value if name in fields
+            }
+    return value
 
 
 def _without_nulls(value: Any, name: str = "") -> Any:
@@ -51,6 +89,15 @@ def _without_nulls(value: Any, name: str = "") -> Any:
     if not isinstance(value, dict) or is_schema or name in _USER_DATA:
         return value
     return {key: _without_nulls(each, key) for key, each in value.items() if each is not None}
+
+
+def read_body(data: Json, kind: type[T], refused: Collection[str]) -> tuple[T, Request]:
+    """The typed body, and a request that lists all that the type does not know."""
+    nested: list[str] = []
+    body = typed(data, kind, nested)
+    request = new_request(data, body, refused)
+    request.dropped += nested
+    return body, request
 
 
 def new_request(body: Json, parsed: msgspec.Struct, refused: Collection[str] = ()) -> Request:
@@ -83,10 +130,14 @@ def add_system(request: Request, parts: list[Part]) -> None:
 
 
 def cache_mark(request: Request, mark: Json | None) -> Json | None:
-    """Returns the mark, and notes it as dropped. A renderer that carries it removes the note."""
-    if mark:
-        request.dropped.append("cache_control")
-    return mark
+    """Returns the mark if it is well formed, and notes it as dropped. A renderer that carries it removes the note."""
+    if not mark:
+        return None
+    if mark.get("type") != "ephemeral" or mark.get("ttl") not in (None, "5m", "1h"):
+        request.dropped.append("malformed cache_control")
+        return None
+    request.dropped += ["cache_control", *(f"cache_control.{name}" for name in mark if name not in ("type", "ttl"))]
+    return present(type="ephemeral", ttl=mark.get("ttl"))
 
 
 def text_only(request: Request, modalities: list[str] | None, field: str) -> None:
@@ -124,21 +175,35 @@ def inline(mime: str, data: str, field: str, name: str | None = None) -> Part:
     if "\n" not in data:
         data += "=" * (-len(data) % 4)
     if not (mime.startswith("text/") or mime == "application/json"):
-        return Media(mime=mime, data=data, name=name, field=field)
+        return Media(mime=_true_label(mime, data), data=data, name=name, field=field)
     try:
         return Text(text=base64.b64decode(data).decode())
     except ValueError:
         raise bad_request(field, "is not base64 of UTF-8 text.") from None
 
 
+def _true_label(mime: str, data: str) -> str:
+    """Claude refuses a picture whose label is not that of its bytes."""
+    with suppress(ValueError):
+        head = base64.b64decode(data[:16])
+        mime = next((label for label, start in _PICTURES.items() if start.match(head)), mime)
+    return "image/jpeg" if mime == "image/jpg" else mime
+
+
+def check_address(media: Media, schemes: tuple[str, ...] = WEB) -> None:
+    """Refuses a file in a bucket that the provider cannot read."""
+    if media.url and not media.url.startswith(schemes):
+        raise untranslatable(media.field, "a file that is stored with another provider")
+
+
 def linked(url: str | None, default_mime: str, field: str, name: str | None = None) -> Part:
-    """Media from a data: or web URL. `default_mime` stands when the URL does not tell."""
+    """Media from a data:, web or bucket URL. `default_mime` stands when the URL does not tell."""
     if url and url.startswith("data:"):
         head, _, data = url.partition(",")
         if not head.endswith(";base64"):
             raise bad_request(field, "must be a base64 data URL.")
         return inline(head[5:].partition(";")[0] or default_mime, data, field, name)
-    if not url or not url.startswith(("http://", "https://")):
+    if not url or not url.startswith(WEB + _BUCKETS):
         raise untranslatable(field, "a file that is stored with another provider")
     return Media(mime=mime_of(url.partition("?")[0], default_mime), url=url, name=name, field=field)
 

@@ -1,13 +1,22 @@
-"""JSON Schemas in the subsets that vendors take. Each function returns a new schema."""
+"""JSON Schemas in the subsets that vendors take.
+
+No function follows a `$ref` twice or rewrites what it then quotes, so time and output grow as the schema does.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from sseproxy.core.errors import bad_request
 from sseproxy.core.jsontext import Json, as_text, without
+from sseproxy.core.model import JsonOutput, Request, Tool
+
+MAX_DEPTH = 100  # JSON objects and arrays within each other
 
 _BY_NAME = ("properties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _UNIONS = ("allOf", "anyOf", "oneOf")
+_SUBSET_NESTED = ("items", "anyOf", "allOf")
+_SAYS_WHAT = ("type", "properties", "$ref", "enum", "const", *_UNIONS)
 _IN_SUBSET = frozenset((*_BY_NAME, "$ref", "type", "items", "anyOf", "allOf", "enum", "const", "required", "title"))
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _BOUNDS = (
@@ -23,11 +32,55 @@ _BOUNDS = (
 _IN_STRICT = _IN_SUBSET - {"allOf"} | {*_BOUNDS, "additionalProperties", "description", "format", "$schema"}
 
 
+def check_depth(schemas: list[Any], field: str) -> None:
+    level = schemas
+    for _ in range(MAX_DEPTH):
+        values = (node.values() if isinstance(node, dict) else node for node in level)
+        if not (level := [each for group in values for each in group if isinstance(each, (dict, list))]):
+            return
+    raise bad_request(field, f"has a schema that is nested too deeply: more than {MAX_DEPTH} levels of JSON.")
+
+
+def constrain_output(request: Request) -> None:
+    """Fits the output schema to the subset, or puts it in words if that would forbid what it allows."""
+    if not ((output := request.json_output) and (schema := output.described_schema())):
+        return
+    if _is_closable(schema):
+        output.schema, output.description = in_subset(schema), None
+    else:
+        output_in_words(request)
+
+
+def output_in_words(request: Request) -> None:
+    """Replaces the output schema by system text, and by JSON mode if the answer is an object."""
+    if (output := request.json_output) and (schema := output.described_schema()):
+        request.system.append(f"Answer with JSON that follows this schema, and nothing else:\n{as_text(schema)}")
+        request.json_output = JsonOutput() if schema.get("type", "object") == "object" else None
+        request.dropped.append("output schema, sent as system text")
+
+
+def constrain_tool(request: Request, tool: Tool) -> None:
+    """Fits a strict tool to the subset. One that takes a free object cannot be strict there."""
+    schema = {"type": "object", "properties": {}, "additionalProperties": False} | without_top_union(tool.schema or {})
+    if _is_closable(schema):
+        tool.schema = in_subset(schema)
+    else:
+        tool.strict = None
+        request.dropped.append("tools.strict")
+
+
+def add_missing_items(schema: Json) -> None:
+    """OpenAI refuses an array without `items`. The empty schema allows what was allowed before."""
+    for node in _walk(schema):
+        if isinstance(node, dict) and "items" not in node and _has_type(node, "array"):
+            node["items"] = {}
+
+
 def in_subset(schema: Json) -> Json:
-    """Fits a schema to Claude's constrained output. What Claude cannot enforce moves into the description."""
-    node = _closed(_map_nested(schema, in_subset))
-    if "oneOf" in node and "anyOf" not in node:
-        node["anyOf"] = node.pop("oneOf")
+    """Fits a schema to Claude's and Bedrock's constrained output. The rest of it moves into the description."""
+    if "oneOf" in schema and "anyOf" not in schema:
+        schema = without(schema, "oneOf") | {"anyOf": schema["oneOf"]}
+    node = _closed(_map_nested(schema, in_subset, _SUBSET_NESTED))
     node.pop("$schema", None)
     if others := {name: value for name, value in node.items() if not _fits_subset(name, value)}:
         return _described({name: node[name] for name in node if name not in others}, as_text(others))
@@ -38,7 +91,7 @@ def as_strict(schema: Json) -> Json | None:
     """Fits a schema to OpenAI's strict mode. Returns None if that changes its meaning, as for optional fields."""
 
     def closed(node: Json) -> Json:
-        inner = _map_nested(node, closed)
+        inner = _map_nested(node, closed, _NESTED)
         return inner if "additionalProperties" in node else _closed(inner)
 
     strict = closed(schema)
@@ -69,6 +122,19 @@ def without_top_union(schema: Json) -> Json:
             merged = _described(merged, f"Give one of these sets of properties: {as_text(sets)}")
     merged["properties"] = {name: _any_of(list(each.values())) for name, each in variants.items()}
     return merged | {"required": list(dict.fromkeys(required))} if required else merged
+
+
+def _is_closable(schema: Json) -> bool:
+    """Whether the schema has no map, no free object and no value of any type."""
+    for node in _walk(schema):
+        if not isinstance(node, dict):
+            continue
+        others = node.get("additionalProperties")
+        is_map = _as_dict(others) or "patternProperties" in node
+        is_free = _has_type(node, "object") and not node.get("properties") and others is not False
+        if is_map or is_free or node.keys().isdisjoint(_SAYS_WHAT):
+            return False
+    return True
 
 
 def _fits_subset(name: str, value: Any) -> bool:
@@ -113,7 +179,7 @@ def _described(node: Json, words: str) -> Json:
     return node | {"description": f"{node['description']}\n\n{words}" if node.get("description") else words}
 
 
-def _map_nested(schema: Json, change: Callable[[Json], Json]) -> Json:
+def _map_nested(schema: Json, change: Callable[[Json], Json], nested: tuple[str, ...]) -> Json:
     """A copy with each directly nested schema changed."""
 
     def changed(value: Any) -> Any:
@@ -125,7 +191,7 @@ def _map_nested(schema: Json, change: Callable[[Json], Json]) -> Json:
     for name, value in schema.items():
         if name in _BY_NAME and isinstance(value, dict):
             copy[name] = {key: changed(each) for key, each in value.items()}
-        elif name in _NESTED:
+        elif name in nested:
             copy[name] = changed(value)
     return copy
 
@@ -137,7 +203,7 @@ def _walk(schema: Json) -> Iterator[Any]:
         for name, value in _as_dict(node).items():
             if name in _BY_NAME:
                 nodes += _as_dict(value).values()
-            elif name in _NESTED:
+            elif name in _NESTED or (name == "additionalProperties" and isinstance(value, dict)):
                 nodes += value if isinstance(value, list) else [value]
 
 

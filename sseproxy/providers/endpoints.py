@@ -22,6 +22,7 @@ class Endpoint:
     key_header: ClassVar[str] = "authorization"
     default_headers: ClassVar[Mapping[str, str]] = {}
     paths: ClassVar[Mapping[str, str]] = {}  # by operation
+    models_path: ClassVar[str | None] = None  # where it lists its models
     deframer: ClassVar[type[Deframer]] = AnyDeframer
 
     def __init__(self, format: Format, provider: Provider, model: str) -> None:
@@ -29,8 +30,10 @@ class Endpoint:
 
     def url(self, asked: ClientRequest, stream: bool) -> str | None:
         """None if the provider does not have the operation."""
-        if (path := self.path(asked, stream)) is None:
-            return None
+        path = self.path(asked, stream)
+        return None if path is None else self.url_of(path)
+
+    def url_of(self, path: str) -> str:
         base, mark, query = self.provider.base_url.partition("?")
         return base.rstrip("/") + path + ("&" if mark and "?" in path else mark) + query
 
@@ -54,6 +57,7 @@ class Endpoint:
 
 
 class ChatEndpoint(Endpoint):
+    models_path = "/models"
     paths = {"generate": "/chat/completions", "embed": "/embeddings"}
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
@@ -66,6 +70,7 @@ class ChatEndpoint(Endpoint):
 
 
 class ResponsesEndpoint(Endpoint):
+    models_path = "/models"
     paths = {
         "generate": "/responses",
         "count": "/responses/input_tokens",
@@ -79,6 +84,7 @@ class ResponsesEndpoint(Endpoint):
 
 class AnthropicEndpoint(Endpoint):
     key_header = "x-api-key"
+    models_path = "/v1/models?limit=1000"
     default_headers = {"anthropic-version": "2023-06-01"}
     paths = {"generate": "/v1/messages", "count": "/v1/messages/count_tokens"}
 
@@ -91,13 +97,22 @@ def list_of(body: Json, name: str, kind: type, described: str) -> list[Any]:
     return items
 
 
+_TUNED_MODEL = re.compile(r"tunedModels/[\w-]+", re.ASCII)
+_VERTEX_ENDPOINT = re.compile(r"(projects/[\w-]+/locations/[\w-]+/)?(endpoints/[\w-]+)", re.ASCII)
+
+
 class GeminiEndpoint(Endpoint):
     key_header = "x-goog-api-key"
+    models_path: ClassVar[str | None] = "/v1beta/models?pageSize=1000"
     paths = {"generate": "generateContent", "count": "countTokens"}
 
     @property
     def bare_model(self) -> str:
         return self.model.removeprefix("models/")
+
+    @property
+    def is_tuned(self) -> bool:
+        return bool(_TUNED_MODEL.fullmatch(self.bare_model))
 
     def path(self, asked: ClientRequest, stream: bool) -> str | None:
         verb = self.paths.get(asked.operation) or asked.route.get("verb")
@@ -109,10 +124,10 @@ class GeminiEndpoint(Endpoint):
         version = asked.route.get("version")
         if version not in ("v1", "v1alpha") or "publisher" in asked.route:
             version = "v1beta"
-        return f"/{version}/models/{model}"
+        return f"/{version}/{self.bare_model}" if self.is_tuned else f"/{version}/models/{model}"
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
-        named = {"model": f"models/{self.bare_model}"}
+        named = {"model": self.bare_model if self.is_tuned else f"models/{self.bare_model}"}
         if asked.operation == "count" and body.keys() - {"contents", "model"}:
             return {"generateContentRequest": counted(body) | named}  # the only place for tools and system text
         if asked.operation == "embed" and "requests" in body:
@@ -121,9 +136,14 @@ class GeminiEndpoint(Endpoint):
 
 
 class VertexEndpoint(GeminiEndpoint):
+    models_path = None
+
     def resource(self, asked: ClientRequest, model: str) -> str:
         """The project is the operator's, like the credentials, whichever one the client named."""
         version = "v1beta1" if asked.route.get("version") in ("v1beta", "v1beta1") else "v1"
+        if found := _VERTEX_ENDPOINT.fullmatch(self.bare_model):
+            place = vertex_place(self.provider)
+            return f"/{version}{place}/{found[2] if place else found[0]}"
         return f"/{version}{vertex_place(self.provider)}/publishers/google/models/{model}"
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
@@ -131,6 +151,7 @@ class VertexEndpoint(GeminiEndpoint):
 
 
 class CloudCodeEndpoint(GeminiEndpoint):
+    models_path = None
     key_header = "authorization"
 
     def resource(self, asked: ClientRequest, model: str) -> str:

@@ -43,7 +43,8 @@ def _built_in(preset: str | None, model: str) -> Profile:
     name = _rule_name(plain_name(model))
     settings: Json = {}
     for rule in rules():
-        if matches(name, rule.get("models", ["*"])) and matches(preset or "none", rule.get("presets", ["*"])):
+        is_named = any(matches(model.lower() if "/" in each else name, [each]) for each in rule.get("models", ["*"]))
+        if is_named and matches(preset or "none", rule.get("presets", ["*"])):
             settings |= without(rule, "models", "presets")
     return msgspec.convert(settings, Profile)
 

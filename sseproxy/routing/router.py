@@ -117,6 +117,15 @@ class Router:
             names += [f"{name}/{model}" for model in provider.models]
         return names
 
+    def passed_on(self) -> list[tuple[str, str]]:
+        """Each pattern whose names go to a provider as they are, and that provider, unless its `models` are given."""
+        providers, models = self._config.providers, self._config.models
+        targets = [(name, target) for name, entry in models.items() if "*" in name for target in entry.targets]
+        if len(providers) == 1 and not models:
+            targets = [("*", f"{name}/*") for name in providers]
+        found = [(pattern, *target.split("/", 1)) for pattern, target in targets]
+        return [(pattern, name) for pattern, name, model in found if model == "*" and not providers[name].models]
+
     def _entry(self, model: str) -> tuple[Model, str]:
         """The entry for a name, and what a `*` in its targets stands for."""
         config, model = self._config, self.without_selector(model)

@@ -13,8 +13,10 @@ from sseproxy.core.signatures import is_sealed
 from sseproxy.formats.interfaces import ClientRequest, Destination, Format, Wire, plain
 from sseproxy.formats.registry import FORMATS
 from sseproxy.translate.editors import FreshCallIds, Stops, ThinkTags, check_stops
-from sseproxy.translate.fitting import Aliases, fit
+from sseproxy.translate.fitting import Aliases, FirstCall, fit
 from sseproxy.translate.history import refuse_unserved_search, tidy
+
+MAX_LISTED, MAX_LISTED_LENGTH = 100, 200  # the names are the caller's own, and go into the log and the record
 
 
 class Translation(Struct, frozen=True):
@@ -48,13 +50,15 @@ def _forwarded(asked: ClientRequest, wire: Wire, to: Destination) -> Translation
     """Returns the client's own body. Values that are not edited keep their bytes."""
     body: Json = dict(asked.fields)
     all_are_foreign = wire.signs_per_key and not to.first_choice
+    cap = to.quirks.output_cap(to.model) if to.operation == "generate" else None
+    capped = [f"output limit, sent as {cap}"] if cap and wire.output_limit(asked.fields) > cap else []
     if not (all_are_foreign or asked.has_envelopes):
-        return Translation(body)
+        return Translation(body, capped)
     try:
         dropped = wire.drop_reasoning(body, bool if all_are_foreign else is_sealed)
     except (LookupError, TypeError, AttributeError):
         raise bad_request(wire.history_field, "does not have this format's shape.") from None
-    return Translation(body, ["reasoning from another provider"] if dropped else [])
+    return Translation(body, [*capped, "reasoning from another provider"] if dropped else capped)
 
 
 def _translated(asked: ClientRequest, client: Format, upstream: Format, to: Destination) -> Translation:
@@ -70,6 +74,9 @@ def _translated(asked: ClientRequest, client: Format, upstream: Format, to: Dest
         editors.insert(0, partial(Stops, request.stop))
     if to.quirks.think_tags:
         editors.insert(0, partial(ThinkTags, to.issuer))
+    if request.parallel_calls is False and "parallel_tool_calls" in request.dropped:
+        editors.append(FirstCall)
     if aliases.past_ids:
         editors.append(partial(FreshCallIds, aliases.past_ids))
-    return Translation(body, list(dict.fromkeys(request.dropped)), (*editors, aliases.restorer))
+    dropped = [name[:MAX_LISTED_LENGTH] for name in dict.fromkeys(request.dropped)]
+    return Translation(body, dropped[-MAX_LISTED:], (*editors, aliases.restorer))

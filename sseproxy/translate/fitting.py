@@ -7,13 +7,15 @@ from functools import partial
 from msgspec.structs import replace
 
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event
-from sseproxy.core.jsontext import as_text
-from sseproxy.core.model import Call, JsonOutput, Message, Request, Result, Text, Tool, qualified
-from sseproxy.core.profile import EFFORTS, Profile, matches, nearest_effort
+from sseproxy.core.model import JSON_ONLY, Call, Message, Request, Result, Text, Tool, qualified
+from sseproxy.core.profile import Profile, matches
 from sseproxy.formats.interfaces import SHORT_ID, Destination, Wire, digest
-from sseproxy.formats.schemas import in_subset, without_top_union
+from sseproxy.formats.schemas import check_depth, constrain_output, constrain_tool, output_in_words, without_top_union
 from sseproxy.translate.editors import ForcedCall, Unsigned
+from sseproxy.translate.history import replace_pictures
 
+MAX_CACHE_KEY = 64
+OPENING_LENGTH = 4096  # so many characters tell one conversation from another
 LEAST_BUDGET = 128  # for a model that cannot be told not to think
 GO_ON = "Go on from exactly where your last message stops. Do not repeat any of it."
 
@@ -23,12 +25,15 @@ _NAMED_ID = r"functions\.[\w.-]+:\d+"
 def fit(request: Request, profile: Profile) -> list[Callable[[], Editor]]:
     """Changes the request to suit the profile. Returns the editors that the reply then needs."""
     request.max_tokens = request.max_tokens or None  # some clients write 0 for "not set"
-    if request.max_tokens and profile.max_output_tokens:
-        request.max_tokens = min(request.max_tokens, profile.max_output_tokens)
-    if profile.sampling is not None:
-        request.sampling = request.take_sampling(*profile.sampling)
+    if request.max_tokens and profile.max_output_tokens and request.max_tokens > profile.max_output_tokens:
+        request.max_tokens = profile.max_output_tokens
+        request.dropped.append(f"output limit, sent as {request.max_tokens}")
     request.provider_stops = profile.stop_sequences
     _fit_reasoning(request, profile)
+    request.sampling = request.take_sampling(*profile.knobs(request.effort))
+    if not profile.pictures:
+        replace_pictures(request)
+    _fit_cache_key(request, profile)
     _fit_schemas(request, profile)
     return _add_instructions(request, profile)
 
@@ -92,30 +97,54 @@ def _fit_reasoning(request: Request, profile: Profile) -> None:
     if wanted is None and request.budget is None:
         return
     must_not_think = request.tool_choice == "required" and profile.forced_tools == "without_thinking"
-    effort = wanted and nearest_effort(wanted, EFFORTS if profile.efforts is None else profile.efforts)
+    effort = wanted and profile.effort_for(wanted)
     if must_not_think or not profile.reasons or (wanted and not effort):
         request.effort = request.budget = None
-        request.dropped.append("reasoning effort")
+        if wanted != "none":  # the model does not think, as was asked
+            request.dropped.append("reasoning effort")
     elif effort != wanted:
         request.effort = effort
         request.budget = LEAST_BUDGET if wanted == "none" else request.budget
         request.dropped.append(f"reasoning effort, sent as {effort}")
 
 
+def _fit_cache_key(request: Request, profile: Profile) -> None:
+    """A request without a key gets one from its opening, which every later turn repeats."""
+    if not profile.cache_key:
+        if request.cache_key:
+            request.dropped.append("prompt_cache_key")
+        request.cache_key = None
+    elif not request.cache_key:
+        opening = [*request.system[:1], *(part.text for part in request.messages[0].parts[:8])]
+        request.cache_key = digest("".join(text[:OPENING_LENGTH] for text in opening), 32)
+    elif len(request.cache_key) > MAX_CACHE_KEY:
+        request.cache_key = digest(request.cache_key, 32)
+
+
 def _fit_schemas(request: Request, profile: Profile) -> None:
+    check_depth([tool.schema for tool in request.tools if tool.schema], "tools")
+    if not profile.strict_tools:
+        request.drop_strict()
     for tool in request.tools:
         if tool.schema and not profile.tool_unions:
             tool.schema = without_top_union(tool.schema)
-        if tool.schema and tool.strict and profile.output_schema == "subset":
-            tool.schema = in_subset(tool.schema)
-    if not ((output := request.json_output) and output.schema):
+        if tool.strict and profile.output_schema == "subset":
+            constrain_tool(request, tool)
+    if not (output := request.json_output):
         return
-    if profile.output_schema == "subset":
-        output.schema = in_subset(output.schema)
+    check_depth([output.schema or {}], "output format")
+    if output.description and not output.schema:
+        request.dropped.append("output format's description")
+    if not profile.json_beside_tools and (request.tools or request.web_search):
+        output_in_words(request)
+        if not output.schema:
+            request.system.append(JSON_ONLY)
+            request.dropped.append("JSON mode, sent as system text")
+        request.json_output = None
+    elif profile.output_schema == "subset":
+        constrain_output(request)
     elif profile.output_schema == "no":
-        request.system.append(f"Answer with JSON that follows this schema, and nothing else:\n{as_text(output.schema)}")
-        request.json_output = JsonOutput()
-        request.dropped.append("output schema, sent as system text")
+        output_in_words(request)
 
 
 def _add_instructions(request: Request, profile: Profile) -> list[Callable[[], Editor]]:
@@ -141,6 +170,21 @@ def _add_instructions(request: Request, profile: Profile) -> list[Callable[[], E
         request.messages.append(Message("user", []))
     request.messages[-1].parts += [Text(text=text) for text in instructions]
     return editors
+
+
+class FirstCall(Editor):
+    """Keeps to one call at a time where the provider has no such setting. The model can make the others next."""
+
+    def __init__(self) -> None:
+        self._has_called = self._skipping = False
+
+    def edit(self, event: Event) -> list[Event]:
+        if isinstance(event, BlockStart) and isinstance(event.part, Call):
+            self._skipping, self._has_called = self._has_called, True
+        kept = [] if self._skipping else [event]
+        if isinstance(event, BlockEnd):
+            self._skipping = False
+        return kept
 
 
 class _NameRestorer(Editor):

@@ -8,11 +8,12 @@ from typing import Any
 from sseproxy.core.errors import ApiError, CallerError, bad_request
 from sseproxy.core.jsontext import as_text, check_size, loads
 from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, Tool, qualified
-from sseproxy.formats.reading import attached, inline, linked
+from sseproxy.formats.reading import attached, check_address, inline, linked
 
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+|application/pdf);base64,[\w+/=-]+", re.ASCII)
 _WHERE = "a tool result"
 
+PAST_PICTURES = "past pictures"
 NO_RESULT = "No result was given for this call."
 
 
@@ -49,6 +50,20 @@ def refuse_unserved_search(request: Request) -> None:
         raise bad_request(tool.field, f"({tool.kind}) needs a web search, which the provider's format does not have.")
 
 
+def replace_pictures(request: Request) -> None:
+    """For a model that takes none. A note stands for each, but one that the user has just attached is refused."""
+    last_turn = next((message.parts for message in reversed(request.messages) if message.role == "user"), [])
+    for part in last_turn:
+        if isinstance(part, Media) and part.is_image:
+            raise bad_request(part.field, "is a picture, and the model takes none.")
+    for message in request.messages:
+        for parts in (message.parts, *(part.parts for part in message.parts if isinstance(part, Result))):
+            for place, part in enumerate(parts):
+                if isinstance(part, Media) and part.is_image:
+                    parts[place] = _placeholder(part)
+                    request.dropped.append(PAST_PICTURES)
+
+
 def unpacked(part: Part) -> list[Part]:
     """Finds media that a client packed into a tool result's text, where a model would read base64 as words.
 
@@ -69,7 +84,10 @@ def _unpacked_part(item: Any) -> Part:
     kind = item["type"]
     if kind in ("input_image", "image_url"):
         url = item["image_url"]
-        return linked(url if isinstance(url, str) else url["url"], "image/jpeg", _WHERE)
+        part = linked(url if isinstance(url, str) else url["url"], "image/jpeg", _WHERE)
+        if isinstance(part, Media):
+            check_address(part)  # a tool's text must not make the provider read the operator's buckets
+        return part
     if kind == "input_file":
         return attached(item["file_data"], _WHERE, item.get("filename"))
     if kind in ("image", "document"):

@@ -186,7 +186,7 @@ def _cause(error: BaseException) -> str:
         return "timed out"
     if refused := re.match(r"Tunnel connection failed: ([0-9]{3})", str(error)):
         return f"the proxy answered {refused[1]}"
-    return getattr(error, "strerror", None) or type(error).__name__
+    return getattr(error, "strerror", None) or "the connection ended early"
 
 
 def _root(error: BaseException) -> BaseException:

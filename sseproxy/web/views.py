@@ -25,8 +25,12 @@ def health(visit: Visit) -> Response:
 
 def model_list(visit: Visit) -> Response:
     wire, is_allowed = visit.guessed_client().wire, allowed_by(visit.owner.settings.models)
-    names = filter(is_allowed, visit.setup.backends.router.listed())
-    return json_response(wire.model_list([wire.model_entry(name) for name in names]))
+    entries = [
+        wire.model_entry(name) | ({wire.context_field: size} if size else {})
+        for name, size in visit.setup.backends.catalog.models().items()
+        if is_allowed(name)
+    ]
+    return json_response(wire.model_list(entries))
 
 
 def one_model(visit: Visit) -> Response:

@@ -34,13 +34,12 @@ def test_a_forced_search_is_kept_beside_functions(client, provider):
         assert "search" in str(trip.sent.get("tool_choice") or trip.sent["systemInstruction"]).lower()
 
 
-def test_limits_on_domains_carry_over_or_are_told_in_words():
+def test_limits_on_domains_carry_over_or_are_refused():
     fields = {"tools": [SEARCH["anthropic"]["tools"][0] | {"allowed_domains": ["a.example"], "max_uses": 8}]}
     trip = through("anthropic", "responses", fields)
     assert having(trip.sent, "allowed_domains") == [["a.example"]] and trip.dropped == ["web search: max_uses"]
     assert "web_search_call.action.sources" in trip.sent["include"]
-    trip = through("anthropic", "gemini", fields)
-    assert "a.example" in str(trip.sent["systemInstruction"]) and "web search: allowed_domains" in trip.dropped
+    through("anthropic", "gemini", fields).assert_refused("tools[0]")
 
 
 @pytest.mark.parametrize(

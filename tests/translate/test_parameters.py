@@ -88,11 +88,8 @@ def test_a_tool_is_not_strict_for_responses_unless_the_client_said_so(client):
 def test_a_strict_tool_stays_strict_or_is_listed():
     fields = {"tools": [{"type": "function", "function": {"name": "a", "parameters": SCHEMA, "strict": True}}]}
     assert having(through("openai", "responses", fields).sent, "strict") == [True]
-    assert (
-        through("openai", "anthropic", fields).dropped
-        == through("openai", "gemini", fields).dropped
-        == ["tools.strict"]
-    )
+    assert through("openai", "anthropic", fields, model="claude-sonnet-4-0").dropped == ["tools.strict"]
+    assert through("openai", "gemini", fields, model="gemini-2.0-flash").dropped == ["tools.strict"]
 
 
 @pytest.mark.parametrize("provider", ["openai", "responses", "anthropic"])

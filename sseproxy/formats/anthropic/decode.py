@@ -109,11 +109,15 @@ class AnthropicDecoder(Decoder):
             self._close(index)
         if self.out.same_format:
             self.out.finish.extra = self._message
+        if _iterations(usage := self._message["usage"], "compaction"):
+            self.out.finish.tokens = _tokens(_answering(usage))
         return super().end()
 
     def _note(self, fields: Json) -> None:
         usage = self._message["usage"]
-        usage |= {name: value for name, value in (fields.get("usage") or {}).items() if value or name not in usage}
+        given = fields.get("usage") or {}
+        starts_anew = bool(_iterations(given, "compaction"))  # the earlier counts were the compaction's
+        usage |= {name: value for name, value in given.items() if value or starts_anew or name not in usage}
         self._message |= {name: value for name, value in without(fields, "usage").items() if value is not None}
         if reason := fields.get("stop_reason"):
             self.out.stop_for(ANTHROPIC, reason)
@@ -188,7 +192,7 @@ class AnthropicDecoder(Decoder):
 
 def read_usage(usage: Json, model: Any) -> tuple[Tokens, Billing]:
     """Adds in compactions and an advisor's calls, which are billed but left out of the top-level counts."""
-    own = [usage, *_iterations(usage, "compaction")]
+    own = [*_answering(usage), *_iterations(usage, "compaction")]
     for fallback in _iterations(usage, "fallback_message"):
         model = fallback.get("model")
     searches = count(usage.get("server_tool_use"), "web_search_requests")
@@ -196,6 +200,13 @@ def read_usage(usage: Json, model: Any) -> tuple[Tokens, Billing]:
     billing = billing_of(model, units, service_tier=usage.get("service_tier"), speed=usage.get("speed"))
     billing.side_calls = [_side_call(each) for each in _iterations(usage, "advisor_message")[:MAX_SIDE_CALLS]]
     return _tokens(own), billing
+
+
+def _answering(usage: Json) -> list[Json]:
+    """The counts of the answer itself. After a compaction, a stream's top level may still hold the compaction's."""
+    if not _iterations(usage, "compaction"):
+        return [usage]
+    return _iterations(usage, "fallback_message") or _iterations(usage, "message") or [usage]
 
 
 def _iterations(usage: Json, kind: str) -> list[Json]:

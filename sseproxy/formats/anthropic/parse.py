@@ -11,6 +11,7 @@ from sseproxy.core.jsontext import Json, as_text
 from sseproxy.core.model import Call, Hosted, JsonOutput, Message, Part, Request, Result, Text, Tool, WebSearch
 from sseproxy.core.signatures import unseal
 from sseproxy.formats.reading import (
+    Shape,
     add_system,
     cache_mark,
     choose_tool,
@@ -18,16 +19,18 @@ from sseproxy.formats.reading import (
     inline,
     linked,
     loaded,
-    new_request,
+    read_body,
     typed,
     untranslatable,
 )
 
 _BILLING_BLOCK = "x-anthropic-billing-header"  # differs in every request, which defeats prompt caches
 _FUNCTION = (None, "custom")
+_REFUSED = ("mcp_servers", "container", "thread", "compaction")
+_VENDORS_NOTES = ("_tool_use", "_tool_result", "mcp_tool_listing", "fallback")  # the text that they led to stays
 
 
-class _Attachment(Struct):
+class _Attachment(Shape):
     type: str = ""
     media_type: str = ""
     data: str = ""
@@ -35,7 +38,7 @@ class _Attachment(Struct):
     content: str | list[_Block] | None = None
 
 
-class _Block(Struct, gc=False):
+class _Block(Shape, gc=False):
     type: str
     text: str = ""
     cache_control: Json | None = None
@@ -53,16 +56,17 @@ class _Block(Struct, gc=False):
     signature: str | None = None
     data: str | None = None
     tool: _ToolChange | None = None
+    caller: Any = None  # a reply says who made each call, which asks for nothing
 
 
-class _Message(Struct, gc=False):
+class _Message(Shape, gc=False):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block] = ""
     clear_at: str | None = None  # these two on a system message
     output_config: _Output | None = None
 
 
-class _Tool(Struct):
+class _Tool(Shape):
     name: str = ""
     type: str | None = None
     description: str | None = None
@@ -75,27 +79,29 @@ class _Tool(Struct):
     max_uses: int | None = None
 
 
-class _ToolChange(Struct):
+class _ToolChange(Shape):
+    type: str | None = None
     name: str = ""
     definition: _Tool | None = None
 
 
-class _Choice(Struct):
+class _Choice(Shape):
     type: str
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingConfig(Struct):
+class ThinkingConfig(Shape):
     type: str = "enabled"
     budget_tokens: int | None = None
 
 
-class _Format(Struct):
+class _Format(Shape):
     schema: Json
+    type: str | None = None
 
 
-class _Output(Struct):
+class _Output(Shape):
     effort: str | None = None
     format: _Format | None = None
 
@@ -121,8 +127,11 @@ _read_messages = Decoder(list[_Message]).decode
 
 def parse(fields: Json) -> Request:
     data = loaded(fields, messages=_read_messages)
-    body = typed(data, _Body)
-    request = new_request(data, body, ("mcp_servers", "container"))
+    body, request = read_body(data, _Body, _REFUSED)
+    if isinstance(resumption := data.get("resumption"), dict) and resumption.get("token"):
+        raise untranslatable("resumption", "with a token")
+    if data.get("inference_geo") not in (None, "global"):
+        raise untranslatable("inference_geo")
     for part in _parts(request, body.system, "system"):
         if part.text.startswith(_BILLING_BLOCK):
             request.dropped.append(_BILLING_BLOCK)
@@ -130,8 +139,6 @@ def parse(fields: Json) -> Request:
         add_system(request, [part])
     for index, tool in enumerate(body.tools or ()):
         _declare(request, tool, f"tools[{index}]")
-        if tool.type in _FUNCTION:
-            request.dropped += [f"tools.{name}" for name in data["tools"][index] if name not in _Tool.__struct_fields__]
     output = body.output_config or _Output()
     request.effort = output.effort
     _history(request, body.messages)
@@ -156,14 +163,15 @@ def read_choice(request: Request, kind: str, name: str | None) -> None:
 
 def read_thinking(request: Request, thinking: ThinkingConfig | None) -> None:
     if thinking and thinking.type == "disabled":
-        request.dropped.append("thinking")  # many models refuse to be told not to think
+        request.effort, request.budget = "none", None
     elif thinking:
         request.budget = thinking.budget_tokens or -1
 
 
 def read_content(request: Request, message: Json, where: str) -> list[Part]:
     """Reads Anthropic's blocks from a message of another format."""
-    return _parts(request, typed(message | {"role": "user"}, _Message).content, where)
+    turn = {"role": "user", "content": message["content"]}
+    return _parts(request, typed({"messages": [turn]}, _Body, request.dropped).messages[0].content, where)
 
 
 def _declare(request: Request, tool: _Tool, where: str) -> None:
@@ -203,6 +211,10 @@ def _parts(request: Request, content: str | list[_Block] | Json | None, where: s
     for index, block in enumerate(content):
         if block.type == "text":
             parts.append(Text(text=block.text))
+        elif block.type == "compaction":
+            if block.content:  # the summary takes the place of all before it; one that failed has no content
+                request.messages[:] = [Message("user", _parts(request, block.content, f"{where}[{index}].content"))]
+                parts.clear()
         else:
             parts += _block(request, block, f"{where}[{index}]")
         if block.cache_control and parts:
@@ -235,10 +247,10 @@ def _block(request: Request, block: _Block, where: str) -> list[Part]:
             _declare(request, change.definition, where)
         request.offered[change.definition.name if change.definition else change.name] = kind == "tool_addition"
         return []
-    if kind in ("search_result", "compaction"):
+    if kind == "search_result":
         heading = [Text(text=line) for line in (block.title, block.source) if isinstance(line, str)]
         return [*heading, *_parts(request, block.content, f"{where}.content")]
-    if kind.endswith(("_tool_use", "_tool_result")):  # what a hosted tool did; the text that it led to stays
+    if kind.endswith(_VENDORS_NOTES):
         request.dropped.append(kind)
         return []
     raise untranslatable(where, kind)

@@ -4,16 +4,26 @@ from sseproxy.core.jsontext import Json, present
 from sseproxy.core.model import JSON_ONLY, Call, Media, Message, Part, Request, Result, Thinking, Tool, WebSearch
 from sseproxy.formats.anthropic.wire import MIN_BUDGET, can_think
 from sseproxy.formats.interfaces import Destination
-from sseproxy.formats.reading import arguments_of, untranslatable
-from sseproxy.formats.schemas import in_subset, without_top_union
+from sseproxy.formats.reading import arguments_of, check_address, untranslatable
+from sseproxy.formats.schemas import constrain_output, constrain_tool, without_top_union
 
 MAX_TEMPERATURE = 1.0
 MAX_STOPS = 8191
+MAX_STRICT_TOOLS = 20
+MAX_CACHE_MARKS = 4
+
+_OFF = {"type": "disabled"}
 
 
 def render(request: Request, to: Destination) -> Json:
     request.drop_unsigned_thoughts()
-    request.drop_strict_and_detail()
+    request.drop_detail()
+    constrain_output(request)
+    if len(strict := [tool for tool in request.tools if tool.strict]) > MAX_STRICT_TOOLS:
+        request.drop_strict()
+    else:
+        for tool in strict:
+            constrain_tool(request, tool)
     search = request.take_search("allowed_domains", "blocked_domains", "location", "max_uses")
     system, output = list(request.system), request.json_output
     if output and not output.schema:
@@ -39,9 +49,11 @@ def render(request: Request, to: Destination) -> Json:
         body |= present(stop_sequences=request.take_stops(MAX_STOPS))
     body |= _thinking(request, to, body)
     if output and output.schema:
-        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": in_subset(output.schema)}
-    body |= _sampling(request, "thinking" in body)
-    if to.quirks.cache_marks:
+        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": output.schema}
+    body |= _sampling(request, body.get("thinking", _OFF) != _OFF)
+    if request.carry("cache_control"):
+        _carry_marks(request, body)
+    elif to.quirks.cache_marks:
         _mark_for_cache(body)
     return body
 
@@ -52,18 +64,23 @@ def _default_limit(request: Request, to: Destination) -> int:
 
 
 def _thinking(request: Request, to: Destination, body: Json) -> Json:
-    if request.tool_choice == "required" and to.profile.forced_tools == "without_thinking":
-        return {"thinking": {"type": "disabled"}}
+    must_not_think = request.tool_choice == "required" and to.profile.forced_tools == "without_thinking"
+    if must_not_think or request.effort == "none":
+        return {"thinking": _OFF}
     if not (budget := request.as_budget()):
         return {}
-    if can_think(body):
-        if to.profile.thinking == "adaptive":
-            effort = "low" if request.as_effort() == "minimal" else request.as_effort()
-            thinking = {"type": "adaptive", "display": "summarized"}  # or the reasoning comes back without its text
-            return present(thinking=thinking, output_config=effort and {"effort": effort})
-        if (limit := body["max_tokens"]) > MIN_BUDGET:
-            budget = budget if 0 < budget < limit else limit // 2
-            return {"thinking": {"type": "enabled", "budget_tokens": max(budget, MIN_BUDGET)}}
+    if to.profile.thinking == "adaptive":
+        effort = "low" if request.as_effort() == "minimal" else request.as_effort()
+        setting = present(output_config=effort and {"effort": effort})
+        if can_think(body):  # without `display`, the reasoning comes back without its text
+            return {"thinking": {"type": "adaptive", "display": "summarized"}} | setting
+        request.dropped.append("thinking")
+        return setting
+    if can_think(body) and (limit := body["max_tokens"]) > MIN_BUDGET:
+        if budget >= limit:
+            request.dropped.append("thinking budget above the limit")
+        budget = budget if 0 < budget < limit else limit // 2
+        return {"thinking": {"type": "enabled", "budget_tokens": max(budget, MIN_BUDGET)}}
     request.dropped.append("reasoning effort")
     return {}
 
@@ -80,6 +97,21 @@ def _sampling(request: Request, thinking: bool) -> Json:
     return request.take_sampling("temperature", "top_k")
 
 
+def _carry_marks(request: Request, body: Json) -> None:
+    """Puts the client's own marks where it had them."""
+    parts = [part for message in request.messages for part in message.parts]
+    places = [
+        *zip(body.get("tools", ()), [tool.cache for tool in request.tools], strict=False),
+        *((block, request.system_cache.get(block["text"])) for block in body.get("system", ())),
+        *zip([block for turn in body["messages"] for block in turn["content"]], [p.cache for p in parts], strict=True),
+    ]
+    marked = [(block, mark) for block, mark in places if mark]
+    if not 0 < len(marked) <= MAX_CACHE_MARKS:
+        request.dropped.append("cache_control")
+    for block, mark in marked[-MAX_CACHE_MARKS:]:
+        block["cache_control"] = mark
+
+
 def _mark_for_cache(body: Json) -> None:
     """Mark the fixed prefix, and the last two user turns: the earlier reads what the last request wrote."""
     turns = [message["content"] for message in body["messages"] if message["role"] == "user"]
@@ -90,7 +122,7 @@ def _mark_for_cache(body: Json) -> None:
 
 def _tool(tool: Tool) -> Json:
     schema = without_top_union(tool.schema or {"properties": {}}) | {"type": "object"}
-    return present(name=tool.name, description=tool.description, input_schema=schema)
+    return present(name=tool.name, description=tool.description, input_schema=schema, strict=tool.strict or None)
 
 
 def _search_tool(search: WebSearch) -> Json:
@@ -133,6 +165,7 @@ def _block(part: Part) -> Json:
         return {"type": "text", "text": part.text}
     if not (part.is_image or part.is_pdf):
         raise untranslatable(part.field, part.mime)
+    check_address(part)
     inline = {"type": "base64", "media_type": part.mime, "data": part.data}
     source = {"type": "url", "url": part.url} if part.url else inline
     return {"type": "image" if part.is_image else "document", "source": source}

@@ -33,6 +33,7 @@ class AnthropicWire(Wire):
     history_field = "messages"
     limit_field = "max_tokens"
     overflow_mark = "prompt is too long"
+    context_field = "max_input_tokens"
     call_id = re.compile(r"[\w-]+", re.ASCII)
     object_arguments = True
 

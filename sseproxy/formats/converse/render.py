@@ -16,7 +16,7 @@ from sseproxy.core.profile import nearest_effort
 from sseproxy.formats.anthropic.render import render as for_claude
 from sseproxy.formats.interfaces import Destination, ProviderWire
 from sseproxy.formats.reading import arguments_of, untranslatable
-from sseproxy.formats.schemas import without_top_union
+from sseproxy.formats.schemas import constrain_output, without_top_union
 
 _OPENING = "(The conversation begins.)"
 _GO_ON = "(The results have come.)"
@@ -59,20 +59,22 @@ class Family(Struct, kw_only=True, frozen=True):
     is_claude: bool = False
     caches: bool = False  # it takes cache points
     rich_results: bool = False  # a tool's result may hold media and a status
+    documents_in_results: bool = False
     results_alone: bool = False  # a turn with tool results may hold nothing else
-    reasoning: Literal["reasoningConfig", "reasoning", "reasoning_effort"] | None = None  # its field
+    reasoning: Literal["reasoningConfig", "reasoning", "reasoning_effort", "reasoning_config"] | None = None
     takes_top_k: bool = False
     refuses_stops: bool = False  # so the gateway applies them
 
 
 _FAMILIES = {  # the first that is found in a model's id
-    r"claude": Family(is_claude=True, caches=True, rich_results=True),
+    r"claude": Family(is_claude=True, caches=True, rich_results=True, documents_in_results=True),
     r"nova-[a-z]+-v1": Family(caches=True, rich_results=True, takes_top_k=True),
     r"amazon\.nova": Family(caches=True, rich_results=True, reasoning="reasoningConfig", takes_top_k=True),
     r"gpt-oss|kimi": Family(reasoning="reasoning_effort", refuses_stops=True),
     r"openai\.": Family(reasoning="reasoning", refuses_stops=True),
     r"meta\.": Family(results_alone=True, refuses_stops=True),
-    r"mistral\.": Family(results_alone=True),
+    r"mistral\.|writer\.": Family(results_alone=True),
+    r"qwen\.": Family(reasoning="reasoning_config"),
 }
 
 
@@ -104,7 +106,9 @@ def _signature(block: Json) -> Any:
 
 def render(request: Request, to: Destination) -> Json:
     request.drop_unsigned_thoughts()
-    request.drop_strict_and_detail()
+    request.drop_strict()
+    request.drop_detail()
+    constrain_output(request)
     family, tools = family_of(to.model), _tool_config(request)
     system, output = list(request.system), request.json_output
     if output and not output.schema:
@@ -146,8 +150,11 @@ def _settings(request: Request, family: Family) -> tuple[Json, Json]:
 
 def _claude_settings(request: Request, to: Destination) -> tuple[Json, Json]:
     """Claude's rules for thinking, sampling and limits are the same as in its own format."""
-    search, native = request.web_search, for_claude(request, to)
+    search, has_marks = request.web_search, "cache_control" in request.dropped
+    native = for_claude(request, to)
     request.web_search = search  # Converse has none, so it is still to be refused
+    if has_marks:
+        request.dropped.append("cache_control")
     effort = native.get("output_config", {}).get("effort")
     model_fields = present(
         thinking=native.get("thinking"), top_k=native.get("top_k"), output_config=effort and {"effort": effort}
@@ -165,15 +172,14 @@ def _reasoning(request: Request, family: Family, is_limited: bool) -> Json:
         return {"reasoning": {"effort": effort}}
     if not effort or effort == "none":
         return {}
-    if family.reasoning == "reasoning_effort":
-        return {"reasoning_effort": nearest_effort(effort, _EFFORTS)}
-    if family.reasoning == "reasoningConfig":  # at "high", Nova refuses a limit and any sampling
-        allowed = nearest_effort(effort, _EFFORTS[:-1] if is_limited else _EFFORTS)
-        if allowed != effort:
-            request.dropped.append(f"reasoning effort, sent as {allowed}")
-        return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": allowed}}
-    request.dropped.append("reasoning effort")
-    return {}
+    if not family.reasoning:
+        request.dropped.append("reasoning effort")
+        return {}
+    is_nova = family.reasoning == "reasoningConfig"  # at "high", it refuses a limit and any sampling
+    allowed = nearest_effort(effort, _EFFORTS[:-1] if is_nova and is_limited else _EFFORTS)
+    if allowed != effort:
+        request.dropped.append(f"reasoning effort, sent as {allowed}")
+    return {family.reasoning: {"type": "enabled", "maxReasoningEffort": allowed} if is_nova else allowed}
 
 
 def _tool_config(request: Request) -> Json | None:
@@ -252,8 +258,12 @@ class MessageWriter:
     def _result(self, result: Result) -> list[Json]:
         if self._has_tools and self._family.rich_results:
             content = [block for part in result.parts for block in self._blocks(part)] or [{"text": _NO_OUTPUT}]
+            beside = []
+            if not self._family.documents_in_results:
+                beside = [block for block in content if "document" in block]
+                content = [{"text": _ATTACHED} if "document" in block else block for block in content]
             status = "error" if result.is_error else None
-            return [{"toolResult": present(toolUseId=result.id, content=content, status=status)}]
+            return [{"toolResult": present(toolUseId=result.id, content=content, status=status)}, *beside]
         media = [self._media(part) for part in result.parts if isinstance(part, Media)]
         text = result.flagged(text_of(result.parts) or (_ATTACHED if media else _NO_OUTPUT))
         if self._has_tools:
@@ -262,7 +272,7 @@ class MessageWriter:
 
     def _media(self, media: Media) -> Json:
         if media.url and not media.url.startswith("s3://"):
-            raise untranslatable(media.field, "a web address; Bedrock takes only the bytes")
+            raise untranslatable(media.field, "a web address; Bedrock takes only the bytes or s3://")
         if not (format := _MEDIA_FORMATS.get(media.mime.lower())):
             raise untranslatable(media.field, media.mime)
         source = {"s3Location": {"uri": media.url}} if media.url else {"bytes": media.data}

@@ -16,7 +16,7 @@ FORMATS = tuple(
         GeminiWriter,
         GeminiDecoder,
         parse,
-        partial(render, call_ids=wire.takes_call_ids),
+        partial(render, call_ids=wire.takes_call_ids, search_options=wire.search_options),
         GeminiSplicer,
     )
     for wire in (GeminiWire(), VertexWire(), CloudCodeWire())

@@ -5,31 +5,31 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from typing import Any
 
-from msgspec import Struct
-
 from sseproxy.core.jsontext import Json, as_text, present, without
 from sseproxy.core.model import Call, Hosted, JsonOutput, Message, Part, Request, Result, Text, Tool, WebSearch
 from sseproxy.core.profile import EFFORTS
 from sseproxy.core.signatures import is_sealed, unseal
 from sseproxy.formats.gemini.wire import camel_case, counted, either_schema
 from sseproxy.formats.reading import (
+    Shape,
     add_system,
     choose_tools,
     inline,
     linked,
     loaded,
     new_request,
+    read_body,
     text_only,
-    typed,
     untranslatable,
 )
 
 _MODES = {"AUTO": "auto", "VALIDATED": "auto", "MODE_UNSPECIFIED": "auto", "ANY": "required", "NONE": "none"}
 _SEARCHES = ("googleSearch", "googleSearchRetrieval", "enterpriseWebSearch")
+_FILTERS = ("BLOCK_LOW_AND_ABOVE", "BLOCK_MEDIUM_AND_ABOVE")  # stricter than a provider is by itself
 _STORED = "https://generativelanguage.googleapis.com/"
 
 
-class _Camel(Struct, rename="camel"):
+class _Camel(Shape, rename="camel"):
     pass
 
 
@@ -77,8 +77,10 @@ class _Search(_Camel):
     exclude_domains: list[str] | None = None
 
 
-class _Tool(_Camel):
+class _Tool(_Camel, forbid_unknown_fields=False):  # any other field is a hosted tool
     google_search: _Search | None = None
+    google_search_retrieval: _Search | None = None
+    enterprise_web_search: _Search | None = None
     function_declarations: list[_Declaration] | None = None
 
 
@@ -106,7 +108,7 @@ class _Format(_Camel):
     text: _TextFormat | None = None
 
 
-class _Generation(_Camel):
+class _Generation(_Camel, forbid_unknown_fields=False):  # `new_request` lists the others
     max_output_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -124,7 +126,7 @@ class _Generation(_Camel):
     thinking_config: _Thinking | None = None
 
 
-class _Body(_Camel):
+class _Body(_Camel, forbid_unknown_fields=False):
     contents: list[_Content]
     system_instruction: _Content | str | None = None
     tools: list[_Tool] | None = None
@@ -134,10 +136,12 @@ class _Body(_Camel):
 
 def parse(fields: Json) -> Request:
     data = camel_case(counted(loaded(fields)))
-    body = typed(data, _Body)
+    body, request = read_body(data, _Body, ("cachedContent", "continuationToken"))
     config = body.generation_config or _Generation()
-    request = new_request(data.get("generationConfig") or {}, config)
-    request.dropped += new_request(data, body, ("cachedContent",)).dropped
+    settings = new_request(data.get("generationConfig") or {}, config)
+    request.sampling, request.dropped = settings.sampling, settings.dropped + request.dropped
+    if any(threshold in as_text(data.get("safetySettings")) for threshold in _FILTERS):
+        raise untranslatable("safetySettings", "a stricter filter")
     history = _History(request)
     system = body.system_instruction
     add_system(request, [Text(text=system)] if isinstance(system, str) else history.parts(system, "systemInstruction"))
@@ -145,7 +149,8 @@ def parse(fields: Json) -> Request:
         history.add(content, f"contents[{index}]")
     for index, tool in enumerate(body.tools or ()):
         for kind in without(present(**data["tools"][index]), "functionDeclarations"):
-            search = WebSearch(blocked_domains=(tool.google_search or _Search()).exclude_domains)
+            given = tool.google_search or tool.enterprise_web_search or _Search()
+            search = WebSearch(blocked_domains=given.exclude_domains)
             request.hosted.append(
                 Hosted(field=f"tools[{index}]", kind=kind, search=search if kind in _SEARCHES else None)
             )
@@ -156,6 +161,8 @@ def parse(fields: Json) -> Request:
         choose_tools(request, (calling.mode or "AUTO").upper(), "toolConfig.functionCallingConfig.mode", _MODES)
         request.allowed_tools = calling.allowed_function_names or []
         request.tool_choice_field = "toolConfig"
+        if (calling.mode or "").upper() == "VALIDATED":
+            request.dropped.append("mode VALIDATED")
     _generation(request, config)
     return request
 
@@ -173,7 +180,7 @@ def _generation(request: Request, config: _Generation) -> None:
     level = (thinking.thinking_level or "").lower()
     request.effort = level if level in EFFORTS else None
     if thinking.thinking_budget == 0:
-        request.dropped.append("thinkingBudget")  # many models refuse to be told not to think
+        request.effort = "none"
     else:
         request.budget = thinking.thinking_budget or (-1 if thinking.include_thoughts else None)
 

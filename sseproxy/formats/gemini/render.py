@@ -1,18 +1,19 @@
 """Renders the neutral request for a provider of the Gemini family."""
 
 from sseproxy.core.jsontext import Json, present
-from sseproxy.core.model import EFFORT_BUDGETS, Call, Media, Message, Part, Request, Result, Thinking, Tool, text_of
+from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Thinking, Tool, text_of
 from sseproxy.core.profile import SAMPLING
 from sseproxy.formats.gemini.wire import camel_case, vouch_for_first_call
 from sseproxy.formats.interfaces import Destination
-from sseproxy.formats.reading import arguments_of
+from sseproxy.formats.reading import WEB, arguments_of, check_address
 
 MAX_STOPS = 5
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
-def render(request: Request, to: Destination, *, call_ids: bool) -> Json:
-    if (search := request.take_search()) and request.tools:  # the search is forced, and most models take only one kind
+def render(request: Request, to: Destination, *, call_ids: bool, search_options: tuple[str, ...]) -> Json:
+    search = request.take_search(*search_options)
+    if search and request.tools:  # the search is forced, and most models take only one kind
         request.tools = []
         request.dropped.append("tools beside a forced web search")
     if search and search.forced:
@@ -21,7 +22,7 @@ def render(request: Request, to: Destination, *, call_ids: bool) -> Json:
     if request.parallel_calls is False:
         request.dropped.append("parallel_tool_calls")
     request.drop_unsigned_thoughts()
-    request.drop_strict_and_detail()
+    request.drop_detail()
     nested_media = to.profile.media_in_results
     contents = [
         _user(message, call_ids, nested_media) if message.role == "user" else _model(message, call_ids)
@@ -33,10 +34,12 @@ def render(request: Request, to: Destination, *, call_ids: bool) -> Json:
         tools=[{"functionDeclarations": list(map(_declaration, request.tools))}] if request.tools else None,
     )
     if search:
-        body["tools"] = [{"googleSearch": {}}]
+        body["tools"] = [{"googleSearch": present(excludeDomains=search.blocked_domains or None)}]
     if to.operation == "count":
         return body
-    if request.tool_choice:
+    if request.tool_choice in (None, "auto") and any(tool.strict for tool in request.tools):
+        body["toolConfig"] = {"functionCallingConfig": {"mode": "VALIDATED"}}  # "ANY" keeps to the schemas too
+    elif request.tool_choice:
         names = [request.forced_tool] if request.forced_tool else None
         calling = present(mode=_MODES[request.tool_choice], allowedFunctionNames=names)
         body["toolConfig"] = {"functionCallingConfig": calling}
@@ -47,7 +50,7 @@ def _generation(request: Request, to: Destination) -> Json:
     config = present(maxOutputTokens=request.max_tokens, stopSequences=request.take_stops(MAX_STOPS))
     config |= camel_case(request.take_sampling(*SAMPLING))
     if output := request.json_output:
-        config |= present(responseMimeType="application/json", responseJsonSchema=output.schema)
+        config |= present(responseMimeType="application/json", responseJsonSchema=output.described_schema())
     return config | present(thinkingConfig=_thinking(request, to))
 
 
@@ -57,7 +60,9 @@ def _thinking(request: Request, to: Destination) -> Json | None:
     if to.profile.thinking == "level":
         effort = request.as_effort()
         return present(thinkingLevel=effort and effort.upper(), includeThoughts=True)
-    budget = min(budget, EFFORT_BUDGETS["high"])  # the most that every thinking model takes
+    if budget > (most := to.profile.max_thinking_tokens):
+        budget = most
+        request.dropped.append(f"reasoning budget, sent as {most}")
     return {"thinkingBudget": budget, "includeThoughts": budget != 0}
 
 
@@ -107,5 +112,6 @@ def _part(part: Part) -> Json:
     if not isinstance(part, Media):
         return {"text": part.text}
     if part.url:
+        check_address(part, (*WEB, "gs://"))
         return {"fileData": {"mimeType": part.mime, "fileUri": part.url}}
     return {"inlineData": {"mimeType": part.mime, "data": part.data}}

@@ -43,6 +43,7 @@ class GeminiWire(Wire):
     own_paths = re.compile("/v1(beta|alpha|internal)|/publishers/|/models/.*:[a-z]+[A-Z]")
     history_field = "contents"
     overflow_mark = "exceeds the maximum number of tokens"
+    context_field = "inputTokenLimit"
     count_field = "totalTokens"
     tool_name = re.compile(r"[A-Za-z_][\w.:-]{0,63}", re.ASCII)
     call_id = re.compile(r".+", re.DOTALL)
@@ -50,6 +51,7 @@ class GeminiWire(Wire):
     object_arguments = True
     streams_arrays = True
     takes_call_ids = True
+    search_options: tuple[str, ...] = ()
     enveloped = False
 
     def operation(self, route: Mapping[str, str]) -> str:
@@ -127,6 +129,7 @@ class VertexWire(GeminiWire):
         for place in ("", "/projects/<project>/locations/<location>")
     )
     takes_call_ids = False
+    search_options = ("blocked_domains",)
 
 
 class CloudCodeWire(GeminiWire):

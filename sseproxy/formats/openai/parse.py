@@ -25,6 +25,7 @@ from sseproxy.core.model import (
 from sseproxy.core.signatures import is_sealed, unseal
 from sseproxy.formats.anthropic.parse import ThinkingConfig, read_choice, read_content, read_thinking
 from sseproxy.formats.reading import (
+    Shape,
     add_system,
     attached,
     cache_mark,
@@ -34,17 +35,20 @@ from sseproxy.formats.reading import (
     inline,
     is_filled,
     loaded,
-    new_request,
+    read_body,
     text_only,
-    typed,
     untranslatable,
 )
 
-_REFUSED = ("functions", "function_call", "logit_bias")  # the first two need replies in an older shape
+_REFUSED = (
+    *("functions", "function_call"),  # they need replies in an older shape
+    *("logit_bias", "search_domain_filter", "grammar", "structured_outputs"),  # these restrict the answer
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
 _ANTHROPIC_BLOCKS = frozenset(("tool_use", "tool_result", "image", "document", "redacted_thinking"))
 
 
-class _Media(Struct):
+class _Media(Shape):
     url: str | None = None
     detail: str | None = None
     data: str = ""
@@ -53,7 +57,7 @@ class _Media(Struct):
     filename: str | None = None
 
 
-class _Part(Struct):
+class _Part(Shape):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -61,9 +65,26 @@ class _Part(Struct):
     input_audio: _Media = field(default_factory=_Media)
     file: _Media = field(default_factory=_Media)
     cache_control: Json | None = None
+    id: Any = None  # this and the fields below belong to Anthropic's blocks, which that parser reads
+    name: Any = None
+    input: Any = None
+    tool_use_id: Any = None
+    content: Any = None
+    is_error: Any = None
+    source: Any = None
+    title: Any = None
+    context: Any = None
+    thinking: Any = None
+    signature: Any = None
+    data: Any = None
 
 
-class _Function(Struct):
+class Domains(Shape):
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+
+
+class _Function(Shape):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
@@ -82,6 +103,10 @@ class _Tool(_Function):
     function: _Function | None = None
     custom: _Function | None = None
     cache_control: Json | None = None
+    index: Any = None  # a streamed call's place, which asks for nothing
+    filters: Domains | None = None  # this and the fields below belong to a web search
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
 
     def __post_init__(self) -> None:
         if self.custom and not self.custom.name:
@@ -97,7 +122,7 @@ class _Tool(_Function):
         return bool(self.custom) or (self.type == "custom" and not (self.function or self.input_schema))
 
 
-class _Allowed(Struct):
+class _Allowed(Shape):
     mode: str
     tools: list[_Tool]
 
@@ -107,7 +132,7 @@ class _Choice(_Tool):
     disable_parallel_tool_use: bool | None = None
 
 
-class _Message(Struct):
+class _Message(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_Part] | None = None
     name: str | None = None
@@ -121,8 +146,9 @@ class _Message(Struct):
     reasoning_details: list[Json] | None = None
 
 
-class Schema(Struct):
+class Schema(Shape):
     name: str = "output"
+    description: str | None = None
     schema: Json | None = None
     strict: bool | None = None
 
@@ -134,19 +160,22 @@ class _Format(Schema):
     json_schema: Schema | None = None
 
 
-class _Reasoning(Struct):
+class _Reasoning(Shape):
     """OpenRouter's setting for reasoning."""
 
     effort: str | None = None
     max_tokens: int | None = None
+    enabled: bool | None = None
 
 
-class _Location(Struct):
+class _Location(Shape):
+    type: str | None = None
     approximate: Json | None = None
 
 
-class _Search(Struct):
+class _Search(Shape):
     user_location: _Location | None = None
+    filters: Domains | None = None
 
 
 class _Body(Struct):
@@ -171,12 +200,13 @@ class _Body(Struct):
     thinking: ThinkingConfig | None = None
     response_format: _Format | None = None
     web_search_options: _Search | None = None
+    prompt_cache_key: str | None = None
 
 
 def parse(fields: Json) -> Request:
     data = loaded(fields)
-    body = typed(data, _Body)
-    request = new_request(data, body, _REFUSED)
+    body, request = read_body(data, _Body, _REFUSED)
+    request.cache_key = body.prompt_cache_key
     if (body.n or 1) > 1:
         raise untranslatable("n", "above 1")
     text_only(request, body.modalities, "modalities")
@@ -188,12 +218,16 @@ def parse(fields: Json) -> Request:
         _declare(request, tool, f"tools[{index}]")
     if options := body.web_search_options:
         place = options.user_location.approximate if options.user_location else None
-        search = WebSearch(location={"type": "approximate"} | place if place else None)
+        search = web_search(options.filters, {"type": "approximate"} | place if place else None)
         request.hosted.append(Hosted(field="web_search_options", kind="web_search", search=search))
     request.parallel_calls = body.parallel_tool_calls
     _tool_choice(request, body.tool_choice)
     reasoning = body.reasoning or _Reasoning()
     request.effort, request.budget = body.reasoning_effort or reasoning.effort, reasoning.max_tokens
+    if reasoning.enabled is False:
+        request.effort, request.budget = "none", None
+    elif reasoning.enabled and not (request.effort or request.budget):
+        request.effort = "medium"  # as OpenRouter reads it
     read_thinking(request, body.thinking)
     request.max_tokens = body.max_completion_tokens or body.max_tokens
     request.stop = [body.stop] if body.stop and isinstance(body.stop, str) else list(body.stop or ())
@@ -205,7 +239,8 @@ def parse(fields: Json) -> Request:
 def _declare(request: Request, tool: _Tool, where: str) -> None:
     if not (each := tool.definition()):
         kind = str(tool.type)
-        search = WebSearch() if kind.startswith("web_search") else None
+        domains = tool.filters or Domains(tool.allowed_domains, tool.blocked_domains)
+        search = web_search(domains, None) if kind.startswith("web_search") else None
         request.hosted.append(Hosted(field=where, kind=kind, name=tool.name, search=search))
     elif tool.takes_text():
         request.tools.append(custom_tool(each.name, each.description, each.format))
@@ -214,6 +249,13 @@ def _declare(request: Request, tool: _Tool, where: str) -> None:
         request.tools.append(
             Tool(name=each.name, description=each.description, schema=schema, strict=each.strict, cache=cache)
         )
+
+
+def web_search(domains: Domains | None, location: Json | None) -> WebSearch:
+    domains = domains or Domains()
+    return WebSearch(
+        allowed_domains=domains.allowed_domains, blocked_domains=domains.blocked_domains, location=location
+    )
 
 
 def custom_tool(name: str, description: str | None, grammar: Json | None) -> Tool:
@@ -225,7 +267,9 @@ def custom_tool(name: str, description: str | None, grammar: Json | None) -> Too
 
 
 def json_output(kind: str, spec: Schema) -> JsonOutput | None:
-    return None if kind == "text" else JsonOutput(schema=spec.schema, name=spec.name, strict=bool(spec.strict))
+    if kind == "text":
+        return None
+    return JsonOutput(schema=spec.schema, name=spec.name, description=spec.description, strict=bool(spec.strict))
 
 
 def _message(request: Request, message: _Message, given: Json, where: str) -> None:

@@ -21,8 +21,8 @@ from sseproxy.core.model import (
     text_of,
 )
 from sseproxy.formats.interfaces import Destination
-from sseproxy.formats.reading import untranslatable
-from sseproxy.formats.schemas import as_strict
+from sseproxy.formats.reading import check_address, untranslatable
+from sseproxy.formats.schemas import add_missing_items, as_strict
 
 MAX_STOPS = 4
 ACKNOWLEDGED = "OK."  # between a tool's result and the user's words, for servers that demand a turn there
@@ -33,17 +33,19 @@ def render(request: Request, to: Destination) -> Json:
     if to.quirks.reasoning_content == "never":
         request.drop_unsigned_thoughts()
     if marks := to.profile.cache_marks:
-        request.dropped = [each for each in request.dropped if each != "cache_control"]
+        request.carry("cache_control")
     forced = request.forced_tool
     must_not_think = request.tool_choice == "required" and to.profile.forced_tools == "without_thinking"
+    switched_off = request.effort == "none" and to.profile.thinking == "switch"
     return present(
         messages=_system(request, marks) + _history(request, to),
         tools=[_tool(tool, marks) for tool in request.tools] or None,
         tool_choice={"type": "function", "function": {"name": forced}} if forced else request.tool_choice,
         parallel_tool_calls=request.parallel_calls,
         stop=request.take_stops(MAX_STOPS),
-        reasoning_effort=request.as_effort(),
-        thinking={"type": "disabled"} if must_not_think else None,
+        reasoning_effort=None if switched_off else request.as_effort(),
+        thinking={"type": "disabled"} if must_not_think or switched_off else None,
+        prompt_cache_key=request.cache_key,
         response_format=_response_format(request),
         **{to.quirks.max_tokens_field: request.max_tokens},
         **request.take_sampling("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"),
@@ -52,6 +54,7 @@ def render(request: Request, to: Destination) -> Json:
 
 def function(tool: Tool) -> Json:
     schema = {"type": "object", "properties": {}} | (tool.schema or {})
+    add_missing_items(schema)
     return present(name=tool.name, description=tool.description, parameters=schema, strict=tool.strict or None)
 
 
@@ -68,7 +71,8 @@ def json_schema(request: Request, output: JsonOutput) -> Json:
     strict = as_strict(output.schema or {}) if output.strict is None else None
     if output.strict is None and not strict:
         request.dropped.append("strict output schema")
-    return {"name": output.name, "schema": strict or output.schema, "strict": bool(strict or output.strict)}
+    named = present(name=output.name, description=output.description)
+    return named | {"schema": strict or output.schema, "strict": bool(strict or output.strict)}
 
 
 def _response_format(request: Request) -> Json | None:
@@ -137,6 +141,7 @@ def _content(parts: list[Part], marks: bool) -> str | list[Json]:
 def _part(part: Part) -> Json:
     if not isinstance(part, Media):
         return {"type": "text", "text": part.text}
+    check_address(part)
     if part.is_image:
         return {
             "type": "image_url",

@@ -229,7 +229,8 @@ def item_of(part: Part, serial: str) -> Json:
     if isinstance(part, Call):
         kind, field = ("custom_tool_call", "input") if part.custom else ("function_call", "arguments")
         status = "incomplete" if part.input is None and not part.custom else "completed"
-        call = present(id=f"fc_{serial}", type=kind, call_id=part.id, name=part.name, namespace=part.namespace)
+        id = f"ctc_{serial}" if part.custom else f"fc_{serial}"
+        call = present(id=id, type=kind, call_id=part.id, name=part.name, namespace=part.namespace)
         return call | {field: part.text, "status": status}
     message = {"id": f"msg_{serial}", "type": "message", "role": "assistant", "status": "completed"}
     if not isinstance(part, Text):

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.json import Decoder
 
 from sseproxy.core.jsontext import Json, as_text
-from sseproxy.core.model import Call, Hosted, Message, Part, Request, Result, Text, Tool, WebSearch, qualified
+from sseproxy.core.model import Call, Hosted, Message, Part, Request, Result, Text, Tool, qualified
 from sseproxy.core.signatures import unseal
-from sseproxy.formats.openai.parse import Schema, custom_tool, json_output
+from sseproxy.formats.openai.parse import Domains, Schema, custom_tool, json_output, web_search
 from sseproxy.formats.reading import (
+    Shape,
     add_system,
     attached,
     choose_tool,
     choose_tools,
     image,
+    inline,
     linked,
     loaded,
-    new_request,
+    read_body,
     typed,
     untranslatable,
 )
@@ -28,7 +30,12 @@ _REFUSED = ("previous_response_id", "conversation", "prompt", "background")
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search", "mcp_")
 
 
-class _Part(Struct, gc=False):
+class _Audio(Shape):
+    data: str = ""
+    format: str = "wav"
+
+
+class _Part(Shape, gc=False):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -37,14 +44,12 @@ class _Part(Struct, gc=False):
     file_data: str | None = None
     file_url: str | None = None
     filename: str | None = None
+    input_audio: _Audio | None = None
+    annotations: Any = None
+    logprobs: Any = None  # a reply has them, and they ask for nothing
 
 
-class _Filters(Struct):
-    allowed_domains: list[str] | None = None
-    blocked_domains: list[str] | None = None
-
-
-class _Tool(Struct):
+class _Tool(Shape):
     type: str
     name: str = ""
     namespace: str | None = None
@@ -54,17 +59,18 @@ class _Tool(Struct):
     format: Json | None = None
     mode: str = "required"
     tools: list[_Tool] | None = None
-    filters: _Filters | None = None
+    filters: Domains | None = None
+    external_web_access: bool | None = None
     user_location: Json | None = None
 
 
-class _ToolUpdate(Struct):
+class _ToolUpdate(Shape):
     replace: list[_Tool] | None = None
     add: list[_Tool] | None = None
     remove: list[_Tool] | None = None
 
 
-class _Item(Struct, gc=False):
+class _Item(Shape, gc=False):
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[_Part] | None = None
@@ -80,18 +86,19 @@ class _Item(Struct, gc=False):
     phase: str | None = None
     reasoning: _Reasoning | None = None  # these two in a configuration update
     text: _Text | str | None = None
+    id: Any = None  # a reply has these two, and they ask for nothing
+    status: Any = None
 
 
 class _Format(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
-class _Text(Struct):
+class _Text(Shape):
     format: _Format | None = None
-    verbosity: str | None = None
 
 
-class _Reasoning(Struct):
+class _Reasoning(Shape):
     effort: str | None = None
 
 
@@ -109,6 +116,7 @@ class _Body(_Tools):
     top_p: float | None = None
     reasoning: _Reasoning | None = None
     text: _Text | None = None
+    prompt_cache_key: str | None = None
 
 
 _read_input = Decoder(str | list[_Item]).decode
@@ -116,8 +124,8 @@ _read_input = Decoder(str | list[_Item]).decode
 
 def parse(fields: Json) -> Request:
     data = loaded(fields, input=_read_input)
-    body = typed(data, _Body)
-    request = new_request(data, body, _REFUSED)
+    body, request = read_body(data, _Body, _REFUSED)
+    request.cache_key = body.prompt_cache_key
     request.system = [body.instructions or ""]
     _declare(request, body.tools)
     _configure(request, body.reasoning, body.text)
@@ -134,8 +142,6 @@ def _configure(request: Request, reasoning: _Reasoning | None, text: _Text | Non
         request.effort = reasoning.effort
     if text and text.format:
         request.json_output = json_output(text.format.type, text.format)
-    if text and text.verbosity:
-        request.dropped.append("text.verbosity")
 
 
 def _update_tools(request: Request, update: _ToolUpdate) -> None:
@@ -170,21 +176,18 @@ def _declare(request: Request, tools: list[_Tool] | None, namespace: str | None 
 
 
 def _hosted(tool: _Tool, where: str) -> Hosted:
-    hosted, filters = Hosted(field=where, kind=tool.type, name=tool.type), tool.filters or _Filters()
+    hosted = Hosted(field=where, kind=tool.type, name=tool.type)
     if tool.type.startswith("web_search"):
         hosted.name = "web_search"
-        hosted.search = WebSearch(
-            allowed_domains=filters.allowed_domains,
-            blocked_domains=filters.blocked_domains,
-            location=tool.user_location,
-        )
+        hosted.search = web_search(tool.filters, tool.user_location)
+        hosted.search.offline = tool.external_web_access is False
     return hosted
 
 
 def _item(request: Request, item: _Item, where: str) -> None:
     kind = item.type or ("message" if item.role else "item_reference")
     if kind == "message":
-        parts = _parts(item.content, f"{where}.content")
+        parts = _parts(request, item.content, f"{where}.content")
         if item.role in ("system", "developer"):
             add_system(request, parts)
         else:
@@ -197,7 +200,7 @@ def _item(request: Request, item: _Item, where: str) -> None:
         call = Call(id=item.call_id or "", name=item.name or "", namespace=item.namespace, text=text)
         request.messages.append(Message("assistant", [call]))
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        result = Result(id=item.call_id, parts=_parts(item.output, f"{where}.output"))
+        result = Result(id=item.call_id, parts=_parts(request, item.output, f"{where}.output"))
         request.messages.append(Message("user", [result]))
     elif kind == "reasoning":
         shown = item.summary or (item.content if isinstance(item.content, list) else [])
@@ -209,22 +212,26 @@ def _item(request: Request, item: _Item, where: str) -> None:
             _update_tools(request, item.tools)
     elif kind == "additional_tools" or kind.startswith(_HOSTED):
         if kind in ("additional_tools", "tool_search_output"):
-            _declare(request, typed({"tools": item.tools}, _Tools).tools)
+            _declare(request, typed({"tools": item.tools}, _Tools, request.dropped).tools)
         else:
             request.dropped.append(kind)  # what a hosted tool did; the text that it led to stays
     else:
         raise untranslatable(where, kind)
 
 
-def _parts(content: str | list[_Part] | Json | None, where: str) -> list[Part]:
+def _parts(request: Request, content: str | list[_Part] | Json | None, where: str) -> list[Part]:
     if isinstance(content, list):
-        return [_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
+        return [_part(request, part, f"{where}[{index}]") for index, part in enumerate(content)]
     return [Text(text=as_text(content) if isinstance(content, dict) else content or "")]
 
 
-def _part(part: _Part, where: str) -> Part:
+def _part(request: Request, part: _Part, where: str) -> Part:
+    if part.annotations:
+        request.dropped.append("input.content.annotations")
     if part.type in ("input_text", "output_text", "text", "refusal"):
         return Text(text=part.text or part.refusal or "")
+    if part.input_audio:
+        return inline(f"audio/{part.input_audio.format}", part.input_audio.data, where)
     if part.type == "input_image":
         return image(part.image_url, part.detail, where)
     if part.type == "input_file" and part.file_url:

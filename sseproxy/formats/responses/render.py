@@ -4,7 +4,7 @@ from sseproxy.core.jsontext import Json, present
 from sseproxy.core.model import Call, Media, Message, Part, Request, Result, Text, Thinking, WebSearch, text_of
 from sseproxy.formats.interfaces import Destination
 from sseproxy.formats.openai.render import by_role, function, json_reminder, json_schema
-from sseproxy.formats.reading import untranslatable
+from sseproxy.formats.reading import check_address, untranslatable
 
 MIN_OUTPUT_TOKENS = 16
 
@@ -45,6 +45,7 @@ def render(request: Request, to: Destination) -> Json:
         body["reasoning"] = present(effort=level, summary=None if level == "none" else "auto")
     extras = {"reasoning.encrypted_content": to.profile.reasons, "web_search_call.action.sources": search}
     body |= present(include=[name for name, wanted in extras.items() if wanted] or None)
+    body |= present(prompt_cache_key=request.cache_key)
     return body | {"store": False} | request.take_sampling("temperature", "top_p")
 
 
@@ -74,6 +75,7 @@ def _output(result: Result) -> str | list[Json]:
 def _part(part: Part) -> Json:
     if not isinstance(part, Media):
         return {"type": "input_text", "text": part.text}
+    check_address(part)
     if part.is_image:
         return {"type": "input_image", "image_url": part.link, "detail": part.detail or "auto"}
     if not part.is_pdf:
