@@ -7,8 +7,8 @@ import pytest
 from tests.support import answers
 from tests.support.client import send
 from tests.support.environment import made_up_key
-from tests.support.provider import Provider
-from tests.support.questions import route, tool_declarations
+from tests.support.provider import Provider, answering
+from tests.support.questions import FORMATS, route, tool_declarations
 from tests.support.serve import Served
 
 TASK = "Fix the login button on the settings page"
@@ -149,8 +149,11 @@ def test_counting_a_known_request_is_left_to_the_provider(provider, serve):
 
 def test_local_replies_are_off_by_default(provider, serve):
     gateway = serve({"providers": {"p": provider.table("anthropic")}})
+    text = '{"title": "From the provider"}'  # some of the requests demand JSON
+    for format in FORMATS:
+        provider.script(f"{format}/m", answering(answers.Answer((text,))))
     for request, _ in KNOWN.values():
-        assert post(gateway, request).read().text == answers.TEXT.text
+        assert post(gateway, request).read().text == text
 
 
 def test_a_local_reply_needs_a_key_like_any_other(provider, serve):

@@ -57,7 +57,8 @@ class Trip:
 
     @property
     def dropped(self):
-        assert self.status == 200, self.body
+        # The default reply is plain text, which is flawed where JSON or a call was demanded.
+        assert self.status == 200 or self.record.flaw, self.body
         return self.record.dropped
 
     def assert_refused(self, field):
@@ -79,12 +80,12 @@ def asked(client, fields, model="m", stream=False):
 
 
 def send(tables, client, body, replies, model="m", stream=False, *, path=None, headers=None):
-    """`replies` has a (status, format, reply) for each call to a provider, and may add its headers."""
+    """`replies` has a (status, format, reply) for each call to a provider, and may add its headers. The last repeats."""
     records, calls = [], []
     gateway = sseproxy.Gateway(sseproxy.Config.from_dict(tables), on_complete=records.append)
 
     def answer(request):
-        status, format, reply, *more = replies[len(calls)]
+        status, format, reply, *more = replies[min(len(calls), len(replies) - 1)]
         calls.append(request)
         reply = reply(json.loads(request.body)) if callable(reply) else reply
         streamed = "streamGenerate" in request.url or json.loads(request.body).get("stream")

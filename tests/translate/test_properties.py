@@ -85,7 +85,7 @@ def test_a_reply_survives_and_its_folded_stream_equals_its_json(client, provider
     unfolded = through(client, provider, reply=answers.body(provider, answer), stream=True)
     for trip in (whole, folded, streamed, unfolded):
         assert_same(trip.result, answer)
-        assert trip.record.tokens == whole.record.tokens
+        assert trip.record.attempts[-1].tokens == whole.record.attempts[-1].tokens
     if client == provider:  # one is the provider's own bytes
         assert folded.result == whole.result
     else:
