@@ -19,6 +19,7 @@ from sseproxy.engine.outbound import Backends, Variation, prepare
 from sseproxy.engine.pump import ProviderReply
 from sseproxy.engine.recording import Outcome
 from sseproxy.engine.resume import Delays, after_cut, stream_for
+from sseproxy.formats.failures import BROKEN_OUTPUT
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.routing.router import Route, Target
 from sseproxy.upstream.reader import ResponseReader
@@ -36,6 +37,7 @@ class Fault(Enum):
     PREFILL = auto()  # it refused a reply that was begun for it
     DEPARTED = auto()  # the model did not go on from where the answer broke off
     TOO_LONG = auto()  # the prompt does not fit the model's context
+    BROKEN_OUTPUT = auto()  # the provider refused its own model's answer, which any caller can provoke
     PROVIDER = auto()
     OTHER = auto()  # the caller's or the gateway's, so no other target would do better
 
@@ -64,6 +66,7 @@ SEQUELS = {
     Fault.PREFILL: Rule(Sequel.TELL_CLIENT, Sequel.WITHOUT_PREFILL),
     Fault.DEPARTED: Rule(Sequel.NEXT_TARGET, Sequel.RESUME),
     Fault.TOO_LONG: Rule(Sequel.OVERFLOW, Sequel.TELL_CLIENT),
+    Fault.BROKEN_OUTPUT: Rule(Sequel.NEXT_TARGET, Sequel.RESUME),
     Fault.PROVIDER: Rule(Sequel.NEXT_TARGET, Sequel.RESUME, cools=True),
     Fault.OTHER: Rule(Sequel.TELL_CLIENT, Sequel.TELL_CLIENT),
 }
@@ -173,7 +176,7 @@ class Attempts:
         if isinstance(error, Departed):
             return Fault.DEPARTED
         if isinstance(error, ProviderError):
-            return Fault.PROVIDER
+            return Fault.BROKEN_OUTPUT if error.code in BROKEN_OUTPUT else Fault.PROVIDER
         if variation.amend and outcome.status in (400, 422):
             return Fault.PREFILL
         return Fault.TOO_LONG if isinstance(error, Overflow) else Fault.OTHER

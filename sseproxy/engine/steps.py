@@ -12,7 +12,9 @@ from sseproxy.core.record import Record
 from sseproxy.engine import admission
 from sseproxy.engine.attempts import from_targets
 from sseproxy.engine.call import Call
+from sseproxy.engine.defaults import add_output_limit
 from sseproxy.engine.engine import Engine, Next, Sink, Step, chained, report
+from sseproxy.engine.holders import keep_to_holder
 from sseproxy.engine.kept.background import Background
 from sseproxy.engine.kept.cache import use_cache
 from sseproxy.engine.kept.keeper import Keeper
@@ -71,7 +73,9 @@ def gateway_engine(
         partial(use_cache, keeper, backends.router) if is_caching else None,
         stored.serve,
         reply_locally if server.local_replies else None,
+        partial(add_output_limit, backends.router),
         partial(_route, backends),
+        partial(keep_to_holder, store),
         partial(admission.reserve_budget, recorder, prices),
     ]
     return Engine([step for step in steps if step], partial(from_targets, backends))
