@@ -177,12 +177,13 @@ class Slots:
             self._uploading.pop(call.id, None)
             self._freed.notify_all()
         request.is_capped = False
-        self._requests.add(request, 0)  # the cap may have hidden some of its weight
-        if (
-            wire := call.client.wire
-        ).keeps_state:  # its answer repeats the other fields, and is stored with the history
-            history = call.asked.fields.get(wire.history_field, b"")
-            request.dropped_weight = int(len(history) * (1 - UNPARSED_PART))
+        repeated = 0
+        # Such an answer repeats the request's fields but for the history, so those count twice. It is stored with both.
+        if (wire := call.client.wire).keeps_state:
+            history = len(call.asked.fields.get(wire.history_field, b""))
+            repeated = sum(map(len, call.asked.fields.values())) - history
+            request.dropped_weight = int(history * (1 - UNPARSED_PART))
+        self._requests.add(request, repeated)  # even with nothing more, since the cap may have hidden some weight
         return call
 
     def _release(self, call_id: str, request: _Claim, answer: _Claim) -> None:

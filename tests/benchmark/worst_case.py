@@ -80,8 +80,8 @@ ROWS = {
     "Open streams with a history of 1 MB": lambda ask: open_streams(
         CHAT, messages=[{"role": "user", "content": wide(MB) + "open stream"}]
     ),
-    "Open streams that repeat instructions of 1 MB": lambda ask: open_streams(
-        RESPONSES, instructions=wide(MB), input="open stream"
+    "Open streams that repeat instructions of 240 KB": lambda ask: open_streams(
+        RESPONSES, instructions=wide(240_000), input="open stream"
     ),
     "JSON replies of 30 MB": lambda ask: [chats(32, ["large reply"]), filler(SLOTS - 32)],
     "Events of 30 MB": lambda ask: [chats(32, ["large reply"], stream=True), filler(SLOTS - 32)],
