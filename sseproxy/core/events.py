@@ -50,6 +50,8 @@ class Editor(ABC):
     """Changes one reply's events on their way to the client. It returns new events and never mutates one."""
 
     stopped = False  # the editor has ended the answer early, as at a stop sequence
+    repair: str | None = None  # what it has mended, by its name in gate/table.py
+    is_cut_short = False  # set before `flush`: the reply ended at a limit or a filter
 
     @abstractmethod
     def edit(self, event: Event) -> list[Event]: ...

@@ -4,17 +4,23 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
+from msgspec.structs import replace
+
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Flaw, Record
 from sseproxy.engine import headers
 from sseproxy.engine.call import Call, ClientLeft
+from sseproxy.engine.judge import verdict
 from sseproxy.engine.pump import TICK, ProviderReply, Pump, shutting_down
 from sseproxy.engine.recording import Outcome, with_outcomes
 from sseproxy.engine.reply import Reply, connection_reset
+from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.stream import ClientStream
+from sseproxy.gate.transcript import Transcript
 from sseproxy.routing.router import Target
+from sseproxy.translate.demands import Demands
 from sseproxy.upstream.reader import ResponseReader
 
 
@@ -25,6 +31,7 @@ class Answer(Reply):
         super().__init__(call, attempts(self))
         self.stream = stream
         self.flaw: Flaw | None = None  # of the answer whose ending the client gets; set before `on_whole`
+        self.may_drop_request: Callable[[], bool] = lambda: True  # asked once, at the first output
         self._pumps: list[Pump] = []
         self._silent_since = call.began
 
@@ -54,6 +61,7 @@ class Answer(Reply):
         yield from writes
         self._silent_since = pump.heard_by_client_at
         if stream.ending is not None:
+            self.flaw = pump.outcome().flaw
             self._note_whole(stream.ending)
             self._before_write(final)
             yield stream.take()
@@ -92,7 +100,7 @@ class Answer(Reply):
             return False
         if self._first_output_seconds is None:
             self._first_output_seconds = time.monotonic() - self.call.began
-            if not stream.may_resume:
+            if not stream.may_resume and self.may_drop_request():
                 self._drop_request()
         return True
 
@@ -124,6 +132,14 @@ def from_reader(reader: ResponseReader, plan: ReplyPlan, call: Call) -> Answer:
 
 
 def _only_attempt(source: ProviderReply, plan: ReplyPlan, answer: Answer) -> Iterator[bytes]:
+    """Its request is not known, so only those flaws are recorded that the answer alone shows."""
+
+    def judge(said: Transcript) -> None:
+        said.flaw = verdict(said, unknown)
+
+    unknown = Demands(ClientRequest(), plan.client)
+    if answer.call.operation.can_resume:
+        plan = replace(plan, transcript=Transcript(judge, needs_text=False, stop_loops=False))
     outcome = yield from answer.attempt(source, plan, final=True)
     if outcome.error:
         raise outcome.error

@@ -12,6 +12,7 @@ from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.headers import request_id, retry_after
 from sseproxy.engine.recording import Outcome
 from sseproxy.formats.failures import read_failure
+from sseproxy.formats.outcome import Flawed
 from sseproxy.framing.frame import Piece, joined
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.table import DONE, FINISHING, TABLE, WAITING
@@ -93,8 +94,10 @@ class Pump:
 
     def outcome(self) -> Outcome:
         gate, whole = self.gate, self.gate.state is DONE
+        flaw = gate.plan.transcript.flaw if gate.plan.transcript and whole else None
+        flaw = gate.error if isinstance(gate.error, Flawed) else flaw
         ended_at = self._ended_at or monotonic()
-        output_at = self._first_output_at or (ended_at if whole else None)
+        output_at = self._first_output_at or (ended_at if self._is_complete() else None)
         return Outcome(
             target=self.source.target,
             upstream_format=gate.plan.upstream.wire.name,
@@ -104,7 +107,9 @@ class Pump:
             error=gate.error,
             repairs=list(gate.repairs),
             dropped=list(dict.fromkeys([*self.source.dropped, *gate.dropped])),
-            breakdown=gate.classifier.breakdown,
+            breakdown=gate.classifier.breakdown or (flaw.message if flaw and whole else None),
+            flaw=flaw.flaw if flaw else None,
+            is_complete=self._is_complete(),
             request_id=request_id(self.reader.headers),
             tokens=gate.tokens,
             estimate=self._estimate(),
@@ -126,7 +131,7 @@ class Pump:
                     self._feed([piece])
                     if not self.gate.running:
                         break
-            if self.gate.state is DONE and not self.gate.stopped_early:
+            if self._is_complete() and not self.gate.stopped_early:
                 self._feed(list(self._rest(LINGER)))
         finally:
             self.reader.close()
@@ -138,13 +143,16 @@ class Pump:
         elif gate.running:
             self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
 
+    def _is_complete(self) -> bool:
+        return self.gate.state is DONE or (isinstance(self.gate.error, Flawed) and self.gate.error.is_complete)
+
     def _estimate(self) -> Estimate:
         """For a call whose report is missing, or may be short."""
         gate = self.gate
         progress = Progress(
             reported=gate.tokens,
             billing=gate.classifier.billing,
-            is_finished=gate.state in (FINISHING, DONE) and not gate.stopped_early,
+            is_finished=(gate.state is FINISHING or self._is_complete()) and not gate.stopped_early,
             may_be_billed=self._may_be_billed(),
             events=gate.outputs,
             size=gate.output_bytes,

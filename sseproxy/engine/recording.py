@@ -4,13 +4,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sseproxy.core.errors import ApiError, GatewayError
-from sseproxy.core.record import Attempt, Billing, Ending, Record, Tokens
+from sseproxy.core.record import Attempt, Billing, Ending, Flaw, Record, Tokens
 from sseproxy.engine.call import Call
 from sseproxy.operations.tariffs import Estimate
 from sseproxy.routing.router import Target
 
 MAX_RECORDED_TEXT = 500
 MAX_DROPPED = 100
+ASKED_AGAIN = "asked_again"
 _CALLERS_WORDS = ("model", "target", "error", "user", "caller_request_id")
 
 
@@ -18,12 +19,14 @@ class Outcome(Struct, frozen=True, kw_only=True):
     target: Target | None  # None for a reply that the gateway did not ask for
     upstream_format: str
     status: int | None  # the provider's
-    whole: bool
+    whole: bool  # the client gets its ending
+    is_complete: bool  # it was read to its end, even if a flaw kept its ending from the client
     gave_reason: bool  # it said why it stopped
     error: ApiError | None
     repairs: list[str]
     dropped: list[str]
-    breakdown: str | None  # the reply passed through as complete, but its own stop reason says that it failed
+    breakdown: str | None  # the reply passed through as complete, but its stop reason or a flaw says that it failed
+    flaw: Flaw | None
     request_id: str | None
     tokens: Tokens | None
     estimate: Estimate
@@ -43,7 +46,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
     @property
     def tokens_partial(self) -> bool:
-        return not self.whole and bool(self.first_output_seconds or self.tokens)
+        return not self.is_complete and bool(self.first_output_seconds or self.tokens)
 
 
 def with_outcomes(record: Record, outcomes: list[Outcome], call: Call) -> Record:
@@ -54,10 +57,11 @@ def with_outcomes(record: Record, outcomes: list[Outcome], call: Call) -> Record
     attempts = [_attempt(each, each.target, call) for each in outcomes if each.target]
     repairs = [] if record.local and not last.whole else last.repairs
     ending, error = record.ending, record.error
+    flaws = [each.flaw for each in outcomes if each.flaw]
     if last.whole:
         repairs = [*dict.fromkeys(each.resumed_by for each in outcomes if each.resumed_by), *repairs]
         if last.breakdown:
-            ending, error = "failed", last.breakdown
+            ending, error = "failed", last.breakdown[:MAX_RECORDED_TEXT]
     return replace(
         record,
         upstream_format=last.upstream_format,
@@ -65,6 +69,7 @@ def with_outcomes(record: Record, outcomes: list[Outcome], call: Call) -> Record
         attempts=attempts,
         ending="repaired" if ending == "clean" and repairs else ending,
         error=error,
+        flaw=last.flaw if last.whole or not flaws else flaws[-1],
         repairs=repairs,
         dropped=[each[:100] for each in last.dropped[:MAX_DROPPED]],
         tokens=_total([each.tokens for each in outcomes if each.tokens]),
@@ -94,14 +99,17 @@ def _attempt(outcome: Outcome, target: Target, call: Call) -> Attempt:
         provider=target.name,
         model=target.model,
         key=target.key_name,
-        status=error.status if error else outcome.status,
+        status=error.status if error and not outcome.flaw else outcome.status,
         ending=outcome.ending,
-        error=error.message[:MAX_RECORDED_TEXT] if error else outcome.breakdown,
+        error=error.message[:MAX_RECORDED_TEXT]
+        if error
+        else outcome.breakdown and outcome.breakdown[:MAX_RECORDED_TEXT],
+        flaw=outcome.flaw,
         seconds=outcome.seconds,
         after_seconds=outcome.began - call.began,
         first_output_seconds=outcome.first_output_seconds,
         request_id=request_id,
-        resumed=bool(outcome.resumed_by) and outcome.first_output_seconds is not None,
+        resumed=outcome.resumed_by not in (None, ASKED_AGAIN) and outcome.first_output_seconds is not None,
         tokens=outcome.tokens,
         estimate=outcome.estimate.tokens,
         units=outcome.estimate.units,

@@ -25,6 +25,7 @@ from sseproxy.formats.splicing import Splicer
 from sseproxy.gate.stream import ClientStream, HeldStream, LiveStream
 from sseproxy.providers.profiles import profile_for
 from sseproxy.routing.router import Route, Target
+from sseproxy.translate.demands import is_constrained
 from sseproxy.translate.estimate import BYTES_PER_TOKEN
 
 FIRST_DELAY = 1.0  # before a target that has just failed is asked again; it doubles with each failure
@@ -60,7 +61,7 @@ def stream_for(call: Call, route: Route) -> ClientStream:
     client, asked, limit = call.client, call.asked, call.server.max_folded_bytes
     if route.on_cut == "error" or not (route.max_resumes and asked.stream and call.operation.can_resume):
         return ClientStream(client, asked)
-    if route.on_cut == "continue" and asked.choices == 1 and not _is_constrained(call):
+    if route.on_cut == "continue" and asked.choices == 1 and not is_constrained(client, asked.fields):
         return LiveStream(client, asked, limit)
     return HeldStream(client, asked, limit)
 
@@ -72,7 +73,7 @@ def after_cut(call: Call, stream: ClientStream, cut: Outcome, target: Target, ma
     prefill = profile_for(target.provider, target.model).prefill if may_prefill else "no"
     if said := said_so_far(stream):
         with suppress(*MISSHAPEN):  # in passthrough, nothing has checked the request
-            variation = further_request(call.asked, said, prefill, cut.tokens)
+            variation = further_request(call.asked, said, prefill, cut.tokens, is_flawed=bool(cut.flaw))
             return replace(variation, repair="continued" if any(said.texts) else "restarted")
     assert cut.error
     raise cut.error
@@ -91,7 +92,9 @@ def said_so_far(stream: LiveStream) -> Splicer | None:
     return None if ends_in_half_a_character else said
 
 
-def further_request(asked: ClientRequest, said: Splicer, prefill: str, first_tokens: Tokens | None) -> Variation:
+def further_request(
+    asked: ClientRequest, said: Splicer, prefill: str, first_tokens: Tokens | None, *, is_flawed: bool = False
+) -> Variation:
     """`prefill` is how the target takes up a reply that has been begun for it, as in its profile."""
     text = whole_characters("".join(said.texts))
     used = _tokens_in(text)
@@ -106,7 +109,7 @@ def further_request(asked: ClientRequest, said: Splicer, prefill: str, first_tok
     before = Before(
         text=text if words else "",
         asked_for=asked_for,
-        may_be_whole=_ends_as_an_answer(words),
+        may_be_whole=not is_flawed and _ends_as_an_answer(words),
         withheld="" if asked_for else text[len(words) :],
         # Reasoning behind a hidden message is bound to it, and its provider would refuse it on the next turn.
         keeps_reasoning=not (words or said.signed),
@@ -117,13 +120,6 @@ def further_request(asked: ClientRequest, said: Splicer, prefill: str, first_tok
     return Variation(
         asked=asked, amend=partial(_flagged, prefill) if is_prefill else None, editor=partial(Continuation, before)
     )
-
-
-def _is_constrained(call: Call) -> bool:
-    try:
-        return not call.client.splicer or call.client.splicer.is_constrained(call.asked.fields)
-    except MISSHAPEN:  # the provider will say what is wrong with it
-        return True
 
 
 def _ends_as_an_answer(words: str) -> bool:

@@ -5,15 +5,37 @@ A stop reason counts as a success only if it is known to be one.
 
 from typing import Any, Literal
 
-from sseproxy.core.errors import bad_answer
+from sseproxy.core.errors import ProviderError, bad_answer
 from sseproxy.core.events import Reason
-from sseproxy.core.record import Billing
+from sseproxy.core.record import Billing, Flaw
 
 Meaning = Literal["stop", "length", "filtered", "breakdown"]
 Reasons = dict[str, Meaning]  # by the reason in lower case
 
 MAX_NAME = 200
 _ORDINARY_TERMS = ("", "auto", "default", "standard", "on_demand", "unspecified")
+
+FOR_TOOLS = ("tool_calls", "tool_call", "tool_use", "function_call")
+_FOR_REPEATING = ("repetition", "repetition_truncation", "repeat")
+# Unless they hold output, these events are held before any, so that an empty answer can be asked for again unseen.
+CLOSING_EVENTS = (
+    "content_block_delta",
+    "content_block_stop",
+    "response.output_text.delta",
+    "response.output_text.done",
+    "response.content_part.done",
+    "response.output_item.done",
+)
+
+
+class Flawed(ProviderError):
+    """An answer that is of no use. It says nothing about the target's health."""
+
+    def __init__(self, flaw: Flaw, problem: str, *, is_complete: bool = False, is_fatal: bool = True) -> None:
+        super().__init__(502, bad_answer(problem).message)
+        self.flaw, self.problem = flaw, problem
+        self.is_complete = is_complete  # the reply was read to its end, and so was its usage
+        self.is_fatal = is_fatal  # a translated client must not get it as a success
 
 
 def _table(stop: str = "", length: str = "", filtered: str = "", breakdown: str = "") -> Reasons:
@@ -51,8 +73,7 @@ _CHAT_SERVERS = _table(
     length="length model_length max_length token_limit context_length context_length_exceeded incomplete",
     filtered="sensitive error_toxic moderation blocked",
     breakdown="error abort aborted cancelled canceled timeout time_limit failed network_error server_error "
-    "internal_error engine_overloaded insufficient_system_resource function_call_filter "
-    "repetition repetition_truncation repeat",
+    "internal_error engine_overloaded insufficient_system_resource function_call_filter " + " ".join(_FOR_REPEATING),
 )
 CHAT = ANTHROPIC | BEDROCK | GEMINI | INCOMPLETE | _CHAT_SERVERS  # proxies pass on their vendor's own reason
 
@@ -70,6 +91,8 @@ def breakdown(reasons: Reasons, given: str) -> str | None:
 def translated(reasons: Reasons, given: str, detail: Any = None) -> Reason:
     """The neutral reason. A breakdown, or a reason that the vendor has added since, raises an error that names it."""
     found = meaning(reasons, given)
+    if given.lower() in _FOR_REPEATING:
+        raise Flawed("loop", f"stopped with {given}")
     if found == "breakdown" or found is None:
         raise bad_answer(f"stopped with {given}: {detail}".rstrip(".") if detail else f"stopped with {given}")
     return found

@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from sseproxy.core.errors import ApiError, bad_answer
+from sseproxy.core.errors import bad_answer
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Event, Finish, Start
 from sseproxy.core.jsontext import Json, as_object
 from sseproxy.core.model import Call, Citation, Native, Part, Refusal, Search, Text, Thinking, WebSource
-from sseproxy.formats.outcome import Reasons, meaning, translated
+from sseproxy.formats.outcome import Flawed, Reasons, meaning, translated
 
 _MARKS = re.compile(r'\\.?|["{}]', re.DOTALL)
 
@@ -35,8 +35,9 @@ class Sequencer:
         self._call_prefix, self._object_arguments = call_prefix, object_arguments
         self.dropped: list[str] = []
         self.repairs: list[str] = []
-        self.broken_call: str | None = None  # what is wrong with a call in a reply that claims to be whole
-        self.started = False
+        self.stop_word = ""  # the provider's own reason, in lower case
+        self.broken_call: Flawed | None = None  # what is wrong with a call in a reply that claims to be whole
+        self.started = self._is_complete = False
         self._cited: list[tuple[WebSource, int, int | None, str]] = []  # for the text that ends next
         self._citations = 0
         self._sources: dict[str, WebSource | None] = {}  # by address; None once a `Search` has shown it
@@ -139,18 +140,20 @@ class Sequencer:
 
     def stop_for(self, reasons: Reasons, given: str, detail: Any = None) -> None:
         """The provider's stop reason. A client of the same format gets it as it is, so it is never an error."""
+        self.stop_word = given.lower()
         found = meaning(reasons, given) if self.same_format else translated(reasons, given, detail)
         if found == "length" or found == "filtered":  # and a later "stop" does not undo these
             self.finish.reason = found
 
-    def note_broken(self, call_name: Any, problem: str = "with arguments that are not a JSON object") -> ApiError:
-        error = bad_answer(f"called {call_name or 'a tool'} {problem}")
-        self.broken_call = self.broken_call or error.message
-        return error
+    def note_broken(self, call_name: Any, problem: str = "with arguments that are not a JSON object") -> Flawed:
+        problem = f"called {call_name or 'a tool'} {problem}"
+        self.broken_call = self.broken_call or Flawed("bad_call", problem)
+        return Flawed("bad_call", problem, is_complete=self._is_complete)
 
     def end(self) -> Finish:
         """The reply is complete: close what is open."""
         self.start()
+        self._is_complete = True
         cut = self.finish.reason in ("length", "filtered")
         may_be_empty = self.finish.reason != "length"
         while self._queue:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,10 +14,12 @@ from sseproxy.core.jsontext import Json, dumps
 from sseproxy.core.model import Part, Thinking
 from sseproxy.formats.failures import read_failure
 from sseproxy.formats.interfaces import Classifier, ClientRequest, Format, Writer
+from sseproxy.formats.outcome import Flawed
 from sseproxy.formats.sequencer import MISSHAPEN, Sequencer
 from sseproxy.framing import sse
 from sseproxy.framing.bodies import AnyDeframer
 from sseproxy.framing.frame import Deframer, Frame, Shape
+from sseproxy.gate.transcript import Transcript
 
 
 class ReplyPlan(Struct, kw_only=True, frozen=True):
@@ -37,6 +38,7 @@ class ReplyPlan(Struct, kw_only=True, frozen=True):
     editors: tuple[Callable[[], Editor], ...] = ()  # for a reply that is rebuilt
     issuer: str = ""  # who signs the reply's reasoning
     gives_reasons: bool = False  # the model is known to say why it stopped, so a terminator alone proves nothing
+    transcript: Transcript | None = None  # for a reply that is judged
 
 
 class Converter(ABC):
@@ -44,6 +46,8 @@ class Converter(ABC):
         self.plan, self.classifier, self.writer = plan, classifier, writer
         self.dropped: list[str] = []
         self.stopped = False  # an editor has ended the answer early
+        is_unedited = plan.same_family and not plan.editors
+        self._listener = Listener(plan, classifier, plan.transcript) if plan.transcript and is_unedited else None
 
     def convert(self, frame: Frame, data: Json | None) -> bytes:
         return b""
@@ -53,43 +57,29 @@ class Converter(ABC):
         """The success ending, given the frame that brought it about, if any."""
 
 
-class Forwarder(Converter):
-    """Gives the client the provider's own bytes."""
-
-    _audit: CallAudit | None = None
-
-    def _read_calls(self, frame: Frame | None, data: Json | None) -> None:
-        if frame and data and self.classifier.calling:
-            self._audit = self._audit or CallAudit(self.plan)
-            self._audit.read(frame, data)
-
-    def _judge_calls(self, frame: Frame | None, data: Json | None) -> None:
-        self._read_calls(frame, data)
-        if self._audit:
-            self.classifier.breakdown = self.classifier.breakdown or self._audit.fault()
-
-
-class StreamForwarder(Forwarder):
+class StreamForwarder(Converter):
     """Forwards a stream to a streaming client of the same family."""
 
     def convert(self, frame: Frame, data: Json | None) -> bytes:
-        if self.classifier.calling:
-            self._read_calls(frame, data)
+        if self._listener and data:
+            self._listener.read(frame, data)
         return self.writer.forward(frame, data)
 
     def end(self, frame: Frame | None, data: Json | None) -> bytes:
-        self._judge_calls(frame, data)
+        if self._listener:
+            self._listener.end(frame, data, is_forwarded=True)
         finish = self.classifier.missing_finish()
         return (sse.write(finish) if finish else b"") + self.writer.terminator(frame)
 
 
-class BodyForwarder(Forwarder):
+class BodyForwarder(Converter):
     """Forwards a JSON body to a JSON client of the same family."""
 
     def end(self, frame: Frame | None, data: Json | None) -> bytes:
         if not (frame and data and frame.shape is Shape.BODY):
             raise bad_answer("did not answer with a JSON body")
-        self._judge_calls(frame, data)
+        if self._listener:
+            self._listener.end(frame, data, is_forwarded=True)
         return self.writer.forward_body(frame, data)
 
 
@@ -104,6 +94,9 @@ class Rebuilder(Converter):
         )
         self.dropped = self._sequencer.dropped
         self._decoder = plan.upstream.decoder(self._sequencer)
+        self._transcript = None if self._listener else plan.transcript
+        if self._transcript:
+            self._transcript.dropped = self.dropped
         self._editors = [make() for make in plan.editors]
         self._size = 0
         self._start = Start()
@@ -115,6 +108,8 @@ class Rebuilder(Converter):
         self._size += len(frame.raw)
         if self._size > self.plan.max_folded_bytes:
             raise bad_answer(f"sent more than max_folded_bytes ({self.plan.max_folded_bytes}) to rebuild")
+        if self._listener:
+            self._listener.read(frame, data)
         try:
             if frame.shape is Shape.BODY:
                 self._decoder.body(data)
@@ -130,12 +125,17 @@ class Rebuilder(Converter):
             finish = Finish() if self.stopped else self._decoder.end()
         except MISSHAPEN:
             raise unreadable(self.plan, frame) from None
-        self.classifier.breakdown = self.classifier.breakdown or self._sequencer.broken_call
-        self.classifier.repairs += self._sequencer.repairs
+        for editor in self._editors:
+            editor.is_cut_short = finish.reason in ("length", "filtered")
         events = self._edited(flush=True)
         finish = replace(finish, tokens=finish.tokens or self.classifier.tokens)
         for editor in self._editors:
             finish = editor.finish(finish)
+        self.classifier.repairs += [*self._sequencer.repairs, *(each.repair for each in self._editors if each.repair)]
+        if self._listener:
+            self._listener.end(None, None, is_forwarded=False)
+        elif self._transcript:
+            _complete(self._transcript, self._sequencer, self.classifier, finish)
         last += self._written(events)
         if self.plan.asked.stream:
             return last + self.writer.finish(finish)
@@ -143,11 +143,15 @@ class Rebuilder(Converter):
 
     def _edited(self, flush: bool) -> list[Event]:
         events = [event if type(event) is Delta else self._attributed(event) for event in self._sequencer.take()]
+        if self._transcript:
+            self._transcript.hear(events)
         for editor in self._editors:
             events = [edited for event in events for edited in editor.edit(event)]
             if flush:
                 events += editor.flush()
             self.stopped = self.stopped or editor.stopped
+        if self._transcript:
+            self._transcript.keep(events)
         return events
 
     def _attributed(self, event: Event) -> Event:
@@ -169,37 +173,64 @@ class Rebuilder(Converter):
         return b""
 
 
-class CallAudit:
-    """Checks the tool calls of a reply that passes through, for the record only.
+class Listener:
+    """Fills in the transcript of a reply that its client gets unedited. A reply that it cannot read may still be sound.
 
-    It reads from the first call on, so that a reply without one costs nothing.
+    Where any text will do, it stops reading at the first words, and begins again only at a call or a breakdown.
     """
 
-    def __init__(self, plan: ReplyPlan) -> None:
+    def __init__(self, plan: ReplyPlan, classifier: Classifier, transcript: Transcript) -> None:
+        self._classifier, self._transcript = classifier, transcript
         self._sequencer = Sequencer("", same_format=False, object_arguments=False)
         self._decoder = plan.upstream.decoder(self._sequencer)
         self._bytes_left = plan.max_folded_bytes
-        self._readable = True
+        self._is_readable = True
+        transcript.dropped = self._sequencer.dropped
 
     def read(self, frame: Frame, data: Json) -> None:
+        transcript, classifier = self._transcript, self._classifier
+        is_needed = transcript.needs_text or not transcript.has_words or classifier.calling or classifier.breakdown
+        if not (is_needed and self._is_readable):
+            return
         self._bytes_left -= len(frame.raw)
-        self._readable = self._readable and self._bytes_left >= 0
-        if self._readable:
-            decode = self._decoder.body if frame.shape is Shape.BODY else self._decoder.frame
-            try:
-                decode(data)
-            except (ApiError, *MISSHAPEN):  # a reply that cannot be rebuilt may still be sound
-                self._readable = False
-            self._sequencer.take()
+        try:
+            if self._bytes_left < 0:
+                self._give_up(None)
+            elif frame.shape is Shape.BODY:
+                self._decoder.body(data)
+            else:
+                self._decoder.frame(data)
+        except (ApiError, *MISSHAPEN) as error:
+            self._give_up(error)
+        events = self._sequencer.take()
+        transcript.hear(events)
+        transcript.keep(events)
 
-    def fault(self) -> str | None:
-        """Returns what is wrong with the calls of the complete reply, if anything."""
-        if self._readable:
-            with suppress(ApiError, *MISSHAPEN):
-                self._decoder.end()
-        if self._sequencer.repairs:
-            return bad_answer("repeated a tool call's arguments, so that their pieces do not join").message
-        return self._sequencer.broken_call
+    def end(self, frame: Frame | None, data: Json | None, is_forwarded: bool) -> None:
+        if frame and data:
+            self.read(frame, data)
+        try:
+            finish = self._decoder.end() if self._is_readable else None
+        except (ApiError, *MISSHAPEN) as error:
+            finish = None
+            self._give_up(error)
+        self._transcript.keep(self._sequencer.take())
+        if is_forwarded and self._sequencer.repairs:
+            self._transcript.flaw = Flawed(
+                "bad_call", "repeated a tool call's arguments, so that their pieces do not join"
+            )
+        _complete(self._transcript, self._sequencer, self._classifier, finish)
+
+    def _give_up(self, error: Exception | None) -> None:
+        self._is_readable = self._transcript.is_blank = False
+        if isinstance(error, Flawed):
+            self._transcript.flaw = Flawed(error.flaw, error.problem, is_complete=True)
+
+
+def _complete(transcript: Transcript, sequencer: Sequencer, classifier: Classifier, finish: Finish | None) -> None:
+    transcript.finish, transcript.stop_word, transcript.tokens = finish, sequencer.stop_word, classifier.tokens
+    transcript.flaw = transcript.flaw or sequencer.broken_call
+    transcript.on_complete(transcript)
 
 
 def unreadable(plan: ReplyPlan, frame: Frame | None) -> ApiError:

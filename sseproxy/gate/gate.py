@@ -7,6 +7,7 @@ from sseproxy.core.jsontext import Json, as_object
 from sseproxy.core.record import Tokens
 from sseproxy.formats.failures import read_failure
 from sseproxy.formats.interfaces import Signal
+from sseproxy.formats.outcome import CLOSING_EVENTS
 from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.framing.frame import DONE as SENTINEL
 from sseproxy.framing.frame import Frame, Piece, Shape
@@ -15,6 +16,7 @@ from sseproxy.gate.stream import ClientStream
 from sseproxy.gate.table import DONE, END, FAIL, FINISHING, OPENING, OUTPUT, TABLE, WAITING
 
 _PADDING = (None, b"null", b'""', b"[]")
+_FINISH = Signal.FINISH
 
 
 class Gate:
@@ -119,9 +121,7 @@ class Gate:
         try:
             if frame and action is OUTPUT:
                 converter = self._converter or self._choose_converter()
-                self.outputs += 1
-                self.output_bytes += len(frame.raw)
-                self.stream.output(converter.convert(frame, data))
+                self._output(signal, frame, data, converter)
                 if converter.stopped:
                     self.stream.end(converter.end(None, None))
                     state = DONE
@@ -148,6 +148,17 @@ class Gate:
         if shape is not Shape.BYTES and got_stream != plan.asked_stream:
             self._repair("json_instead_of_stream" if plan.asked_stream else "stream_instead_of_json")
         return self._converter
+
+    def _output(self, signal: Signal, frame: Frame, data: Json | None, converter: Converter) -> None:
+        self.outputs += 1
+        self.output_bytes += len(frame.raw)
+        written, said, is_finish = converter.convert(frame, data), self.plan.transcript, signal is _FINISH
+        if said and said.is_blank and said.stays_blank(is_finish or (data or {}).get("type") in CLOSING_EVENTS):
+            self.stream.opening(written)
+        elif is_finish:
+            self.stream.finish(written)
+        else:
+            self.stream.output(written)
 
     def _open(self, frame: Frame, data: Json | None) -> None:
         converter = self._converter or self._choose_converter()

@@ -52,6 +52,10 @@ class ClientStream:
             self._release(data)
         self.has_output = self.begun
 
+    def finish(self, data: bytes) -> None:
+        """Takes output that says why the answer stopped."""
+        self.output(data)
+
     def end(self, ending: bytes) -> None:
         self._release(ending)
         self.has_output = True
@@ -152,11 +156,18 @@ class LiveStream(ClientStream):
             self._release(b"")
 
     def output(self, data: bytes) -> None:
+        self._add(data, holds=bool(self._classifier and self._classifier.calling))
+
+    def finish(self, data: bytes) -> None:
+        """Holds the stop reason, since the answer may yet prove flawed, and nothing can follow that reason."""
+        self._add(data, holds=True)
+
+    def _add(self, data: bytes, holds: bool) -> None:
         if self._splicer:
             data = self._spliced(data)
         if len(self._sent) + len(self._held) + len(data) > self._limit:
             self.may_resume, self._sent = False, bytearray()
-        if self.may_resume and self._classifier and self._classifier.calling:
+        if self.may_resume and holds:
             self._held += data
         elif data or self._held:
             self._release(data)

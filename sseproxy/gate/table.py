@@ -91,6 +91,10 @@ REPAIRS = {
     "done_after_json_dropped": "The provider put [DONE] after a JSON body.",
     "continued": "The answer broke off, and a further attempt wrote the rest.",
     "restarted": "The answer broke off before the client had any text, and a further attempt gave it whole.",
+    "asked_again": "The answer was flawed, and a further attempt gave another before the client had any of it.",
+    "json_unfenced": "The model put a code fence around its JSON output.",
+    "call_mended": "The model misspelled a tool's name, or put a free text under another key.",
+    "text_became_call": "The model wrote a call as text, and `text_calls` made a call of it.",
     "stream_instead_of_json": "The provider streamed unasked, so one body was folded from its stream.",
     "json_instead_of_stream": "The provider did not stream when asked, so its body was used whole.",
 }

@@ -72,6 +72,7 @@ def _fields(record: Record) -> dict[str, Any]:
         "id": record.id,
         "status": record.status,
         "ending": record.ending,
+        "flaw": record.flaw,
         "client": record.client_format,
         "stream": record.stream,
         "key": record.key,
