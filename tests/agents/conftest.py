@@ -18,13 +18,16 @@ class Task:
         (self.folder / second).write_text(f"word={word}\n")
         self.answer = f"The word is {word}"
 
-    def run(self, agent, format, model, **server):
+    def run(self, agent, format, model, first=None, **server):
+        """`first` plays a target that is asked before the model."""
+        if first:
+            self._provider.script("first", first)
         self._provider.script("m", model)
         self.gateway = self._serve(
             {
                 "server": server,
                 "providers": {"p": self._provider.table(format)},
-                "models": {"*": ["p/m"]},
+                "models": {"*": ["p/first", "p/m"] if first else ["p/m"]},
                 "keys": {"agent": {"key_env": "KEY"}},
             }
         )

@@ -70,6 +70,19 @@ class Stumbling(Model):
         return stream.cut[: first + 1] if self.early else stream.cut
 
 
+def flawed(flaw, call):
+    """A reply that its provider calls complete, and that is of no use."""
+    if not (reader := next((tool["name"] for tool in objects(call.json) if is_reader(tool)), None)):
+        return answering(answers.TEXT)(call)
+    written = json.dumps({"name": reader, "arguments": READERS[reader](FIRST_FILE)})
+    answer = {
+        "empty": Answer(usage=answers.Usage(11, 0)),
+        "no_call": Answer(stop="calls"),
+        "call_as_text": Answer(("Let me look.\n<tool_", f"call>{written}</tool_call>")),
+    }[flaw]
+    return answering(answer)(call)
+
+
 def thought(turn):
     return f"Thought {turn}: wörld 北."
 

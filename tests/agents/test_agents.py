@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.agents import programs
-from tests.agents.model import LAST_TURN, Model, Stumbling, returned_reasoning, sent_reasoning
+from tests.agents.model import LAST_TURN, Model, Stumbling, flawed, returned_reasoning, sent_reasoning
 from tests.support.questions import FORMATS
 
 AGENTS = {
@@ -53,3 +53,13 @@ def test_claude_code_finishes_its_task_although_each_answer_is_cut_once(task, fo
     assert len(model.calls) == 2 * (LAST_TURN + 1)
     task.gateway.stop()  # so that the log is whole
     assert task.gateway.log.count("attempts=2") == LAST_TURN + 1 and "ending=failed" not in task.gateway.log
+
+
+@pytest.mark.parametrize(("flaw", "on_cut"), [("empty", "error"), ("no_call", "error"), ("call_as_text", "hold")])
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_an_agent_finishes_its_task_although_the_first_target_is_flawed_on_every_turn(task, agent, flaw, on_cut):
+    model = Model(task.folder)
+    done = task.run(AGENTS[agent], "openai", model, first=partial(flawed, flaw), on_cut=on_cut)
+    assert done.returncode == 0 and task.answer in done.stdout
+    task.gateway.stop()  # so that the log is whole
+    assert task.gateway.log.count("asked_again") == len(model.calls) == LAST_TURN + 1

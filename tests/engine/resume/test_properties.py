@@ -19,6 +19,7 @@ gaps = st.sampled_from(["", " ", " ", "\n", "\n\n", "\n    ", " " * 20, "```\n",
 def whole_answers(draw):
     """Its words are numbered, since text that repeats itself at the seam is beyond the promise."""
     text = "Q" + "".join(f"w{number}x{draw(gaps)}" for number in range(draw(st.integers(0, 30))))
+    text += "\n```" if text.count("```") % 2 else "end."  # or else a cut at its very end could not be told from others
     places = sorted({0, len(text), *draw(st.lists(st.integers(0, len(text)), max_size=12))})
     pieces = tuple(text[start:end] for start, end in pairwise(places))
     calls = answers.CALLS.calls[: draw(st.sampled_from([0, 0, 1, 2]))]
