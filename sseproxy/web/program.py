@@ -29,9 +29,11 @@ class Program(Gateway):
     def say_what_is_kept(self) -> None:
         if store := self._current().resources.store:
             log.warning(
-                "Prompts and answers of Responses clients are kept in %s for %d days; %s",
+                "Prompts and answers of Responses clients are kept in %s for %d days, and answers with an "
+                "Idempotency-Key for %g seconds; %s",
                 store.location,
                 store.server.stored_responses_days,
+                store.server.kept_answers_seconds,
                 "stored_responses = false turns that off",
             )
 

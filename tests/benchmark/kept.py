@@ -29,9 +29,7 @@ def run(rig):
         store = {"stored_responses": str(Path(folder, "responses.db"))}
         with rig.sseproxy(**store) as plain, rig.sseproxy(**store) as other:
             kept = replace(other, headers={"idempotency-key": NEW_NAME})
-            rows = [
-                [client, *compared(rig, plain, kept, paced(rig, client)), "1.5"] for client in ("openai", "anthropic")
-            ]
+            rows = [[client, *cost(rig, plain, kept, client), "1.5"] for client in ("openai", "anthropic")]
             note = "Microseconds of CPU for a paced event from an `openai` provider, kept in SQLite."
             yield Table("A kept answer", note, ["Client", *FIGURES], rows)
 
@@ -44,9 +42,10 @@ def run(rig):
             yield Table("A kept answer's length", note, ["Events", "CPU", "At ten times the length", "Ratio"], rows)
 
 
-def paced(rig, client):
+def cost(rig, plain, kept, client):
     load, events = cpu.loads(rig, client, "openai")["Paced event"]
-    return NamedLoad(**vars(load)), events
+    kept = replace(kept, headers={"idempotency-key": NEW_NAME + client})  # the warm-up sends this name as it is
+    return compared(rig, plain, kept, (NamedLoad(**vars(load)), events))
 
 
 def lag(rig, writing, reading):

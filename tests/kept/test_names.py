@@ -87,6 +87,13 @@ def test_requests_are_compared_before_the_hook_which_sees_only_the_first(provide
     assert len(seen) == len(whole) == len(provider.calls) == 1
 
 
+def test_a_hook_may_change_the_stream_mode(provider, file):
+    tables = {"server": {"stored_responses": file}, "providers": {"p": provider.table("openai")}}
+    config = sseproxy.Config.from_dict(tables)
+    with closing(sseproxy.Gateway(config, on_request=lambda incoming: incoming.body.update(stream=True))) as gateway:
+        assert [gateway.call(question("openai"), key="k").text for _ in range(2)] == [answers.TEXT.text] * 2
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_failure_is_shown_to_a_reader_but_not_to_a_retry(single, provider, store, format):
     gateway = single(stored_responses=store)

@@ -171,3 +171,23 @@ def test_a_writer_that_was_paused_adds_nothing(serve, single, provider, store, g
     assert rejoined.read().text == STORY.text
     os.kill(worker, signal.SIGCONT)
     assert client.body == rejoined.body == post(first).body
+
+
+def test_a_writer_that_has_lost_its_answer_does_not_report_or_store_it(single, provider, file, go_on, monkeypatch):
+    """Its provider finishes before it has renewed its lease again, as after a pause."""
+    monkeypatch.setattr("sseproxy.engine.kept.writer.RENEW_SECONDS", 60)
+    monkeypatch.setattr("sseproxy.engine.kept.writer.LEASE_SECONDS", 0)
+    whole, records = [], []
+    config = sseproxy.Config.from_dict(tables_for(provider, file, "error"))
+    gateway = sseproxy.Gateway(config, on_answer=whole.append, on_complete=records.append)
+    other = single(stored_responses=file)
+    frames = answers.stream("openai", STORY)
+    provider.script("m", Reply(*frames.cut, go_on, b"".join([*frames.finish, *frames.terminator])))
+    reply = gateway.call(question("responses", stream=True), format="responses", key="first")
+    assert any(piece == STORY.pieces[-1] for piece in reply.pieces())
+    assert get(other, method="DELETE").status == 200
+    go_on.set()
+    with pytest.raises(sseproxy.Failed, match="deleted"):
+        reply.text  # noqa: B018
+    gateway.close()
+    assert not whole and get(other, address=f"/v1/responses/resp_{records[0].id}").status == 404

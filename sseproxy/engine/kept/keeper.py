@@ -93,9 +93,10 @@ class Keeper:
     def keep_request(self, call: Call, next: Next) -> Reply:
         """Keeps the request as the hook left it, if another worker may have to take its answer over."""
         reply = next(call)
-        writer, route = self.writer_of(call), reply.call.route
-        if writer and route and route.on_cut != "error" and route.max_resumes and not reply.error:
-            writer.keep_request(packed(call), route.max_resumes)
+        if writer := self.writer_of(call):
+            writer.amend(stream=call.asked.stream)
+            if (route := reply.call.route) and route.on_cut != "error" and route.max_resumes and not reply.error:
+                writer.keep_request(packed(call), route.max_resumes)
         return reply
 
     def writer_of(self, call: Call) -> Writer | None:

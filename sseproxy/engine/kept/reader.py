@@ -105,9 +105,9 @@ def follow(
     """The log after this chunk, and then live. `revive` is called for an answer that has lost its writer."""
     mark_seconds = min(store.server.unread_timeout / 4, 5)
     make_room(call, entry.log_bytes)
-    alive_at, mark_at = monotonic(), 0.0
+    give_up_at, mark_at = inf, 0.0
     while True:
-        update, problem = Update(entry), "No worker has taken the answer over."
+        update, problem = Update(entry), None
         try:
             found = store.read(entry.name, after, PAGE)
             if not found or found.entry.id != entry.id or (found.entry.chunks > after and not found.chunks):
@@ -115,16 +115,17 @@ def follow(
                 return
             entry, after = found.entry, after + len(found.chunks)
             update = Update(entry, found.chunks, is_last=entry.state != "running" and after >= entry.chunks)
-            if found.chunks or not found.has_lapsed:
-                alive_at = monotonic()
-            else:
+            if found.has_lapsed and not found.chunks:
+                problem = "No worker has taken the answer over."
                 revive(found)
             if entry.state == "running" and monotonic() >= mark_at:
                 mark_at = monotonic() + mark_seconds
-                store.mark_read(entry.name)
+                with suppress(StoreError):
+                    store.mark_read(entry.name)
         except StoreError:
             problem = _UNREACHABLE
-        if not update.is_last and monotonic() > alive_at + PATIENCE and not update.chunks:
+        give_up_at = min(give_up_at, monotonic() + PATIENCE) if problem else inf
+        if problem and monotonic() > give_up_at:
             raise Interrupted(problem)
         yield update
         if after >= entry.chunks or not update.chunks:
@@ -147,6 +148,8 @@ class Reader(Reply):
         self._drop_request()
         for entry, chunks, is_last in updates:
             self._entry = entry
+            if entry.stream != self.call.asked.stream:  # the hook changed that after this reader had come
+                self.call = as_reading(self.call, entry, self.call.asked.operation)
             if is_last and entry.state == "failed":  # Google's SDKs need each write of an error ending by itself
                 self.error, self._has_logged_error = error_of(entry), True
                 yield from self._written([self._shown(chunk) for chunk in chunks])

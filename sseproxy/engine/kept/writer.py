@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from sseproxy.core.errors import GatewayError
-from sseproxy.engine.call import Call
+from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.pump import TICK
 from sseproxy.engine.recording import MAX_RECORDED_TEXT
 from sseproxy.engine.reply import Reply
-from sseproxy.storage.answers.entries import Change, Entry
+from sseproxy.storage.answers.entries import LEASE_SECONDS, Change, Entry
 from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.location import StoreError
 from sseproxy.upstream import threads
@@ -116,6 +116,7 @@ class Writer:
 
     def start(self, reply: Reply) -> None:
         self._caller.has_left = self._must_stop
+        reply.on_whole.insert(0, self._confirm_lease)
         try:
             threads.start(lambda: self._run(reply))
         except RuntimeError:  # the system allows no more threads
@@ -160,6 +161,8 @@ class Writer:
             finally:
                 if self.entry.state == "running" and not self._is_stopped:
                     self._end_early()
+                if self._is_stopped:
+                    reply.ending = None  # no reader gets it, so it is not the answer
                 reply.close()
         except BaseException:  # such as SystemExit in a hook. This thread has nobody to raise it to
             log.exception("request %s failed inside the gateway", reply.call.id)
@@ -185,8 +188,16 @@ class Writer:
                 self._saver.hurry()
             else:
                 self._write(data)
-            if self._is_stopped:  # so its record does not say that the answer was delivered
+            if self._is_stopped:
                 return
+
+    def _confirm_lease(self) -> None:
+        """A writer that was paused must not store or cache an answer that another has taken over."""
+        if monotonic() - self._saved_at > LEASE_SECONDS / 2:
+            self._all_offered.clear()
+            self.save_now()
+        if self._is_stopped:
+            raise ClientLeft
 
     def _write(self, data: bytes) -> None:
         with self._lock:
