@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import IncompleteRead
 
 import pytest
+from werkzeug.test import Client
 
 import sseproxy
 from tests.engine.resume.model import STORY
-from tests.kept.conftest import NAME, get, leave_early, paused, post, the_rest
+from tests.kept.conftest import ADDRESS, NAME, get, leave_early, paused, post, the_rest
 from tests.support import answers
 from tests.support.environment import wait_for
 from tests.support.process import needs_proc, workers
@@ -173,21 +174,24 @@ def test_a_writer_that_was_paused_adds_nothing(serve, single, provider, store, g
     assert client.body == rejoined.body == post(first).body
 
 
-def test_a_writer_that_has_lost_its_answer_does_not_report_or_store_it(single, provider, file, go_on, monkeypatch):
+def test_a_writer_that_has_lost_its_answer_does_not_report_or_store_it(provider, file, go_on, monkeypatch):
     """Its provider finishes before it has renewed its lease again, as after a pause."""
     monkeypatch.setattr("sseproxy.engine.kept.writer.RENEW_SECONDS", 60)
     monkeypatch.setattr("sseproxy.engine.kept.writer.LEASE_SECONDS", 0)
     whole, records = [], []
     config = sseproxy.Config.from_dict(tables_for(provider, file, "error"))
-    gateway = sseproxy.Gateway(config, on_answer=whole.append, on_complete=records.append)
-    other = single(stored_responses=file)
+    ada = sseproxy.User("ada")
+    gateway = sseproxy.Gateway(config, identify=lambda _: ada, on_answer=whole.append, on_complete=records.append)
+    client = Client(gateway)
     frames = answers.stream("openai", STORY)
     provider.script("m", Reply(*frames.cut, go_on, b"".join([*frames.finish, *frames.terminator])))
-    reply = gateway.call(question("responses", stream=True), format="responses", key="first")
+    reply = gateway.call(question("responses", stream=True), format="responses", key="first", user=ada)
     assert any(piece == STORY.pieces[-1] for piece in reply.pieces())
-    assert get(other, method="DELETE").status == 200
+    assert client.delete(ADDRESS, buffered=True).status_code == 200
     go_on.set()
     with pytest.raises(sseproxy.Failed, match="deleted"):
         reply.text  # noqa: B018
+    [record] = wait_for(lambda: [each for each in records if each.operation == "generate"])
+    stored = client.get(f"/v1/responses/resp_{record.id}", buffered=True)
     gateway.close()
-    assert not whole and get(other, address=f"/v1/responses/resp_{records[0].id}").status == 404
+    assert not whole and stored.status_code == 404
