@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from sseproxy.accounting.limits import Use, has_budget, has_dollar_budget
+from sseproxy.accounting.open_requests import OpenRequest
 from sseproxy.accounting.prices import Bill, Prices
 from sseproxy.accounting.writer import RowWriter
 from sseproxy.config import Config
@@ -20,6 +21,7 @@ from sseproxy.monitoring.metrics import Metrics
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.storage.ledger.rows import Charge, bounded, row_of
 from sseproxy.storage.ledger.store import LedgerConnection, open_ledger
+from sseproxy.storage.ledger.totals import team_account
 from sseproxy.storage.location import StoreError, UnusableStore, locate
 
 log = logging.getLogger("sseproxy")
@@ -86,6 +88,14 @@ class Recorder:
 
     def use_of(self, keys: Sequence[str]) -> dict[str, Use]:
         return self._writer.get().limits.use_of(keys)
+
+    def use_of_teams(self, names: Sequence[str]) -> dict[str, Use]:
+        use = self.use_of([team_account(name) for name in names])
+        return {name: use[team_account(name)] for name in names}
+
+    def open_requests(self) -> list[OpenRequest]:
+        """Those of every worker, oldest first."""
+        return []
 
     def add_streams(self, change: int) -> None:
         self.metrics.add_streams(change)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from sseproxy.storage.ledger.rows import Charge, Row, counts
+from sseproxy.storage.ledger.rows import Charge, Row, counts, printable
 
 HOUR = 3600
 DAY = 86400
@@ -100,6 +100,11 @@ def added(parts: Collection[tuple[Any, ...]]) -> Totals:
     return Totals(*map(sum, zip(*parts, strict=True)))
 
 
+def team_account(team: str) -> str:
+    """What stands for a team where meters and rates name a key. No key's name has a colon."""
+    return f"team:{printable(team)}"
+
+
 def meters_of(key: str, moment: float) -> Meters:
     day = day_of(moment)
     return Meters((day[:7], key), (f"{day}$", key), (day, key))
@@ -183,17 +188,23 @@ def _as_label(tags: dict[str, str]) -> str:
 
 
 def metered(rows: Iterable[Row]) -> dict[Meter, float]:
-    """What the rows add to their keys' meters."""
+    """What the rows add to the meters of their keys and teams."""
     amounts: defaultdict[Meter, float] = defaultdict(float)
     for row in rows:
-        if row.key is not None and row.charged:
-            for meter, amount in on_meters(row.key, row.started_at, row.charged):
+        if not row.charged:
+            continue
+        for account in accounts_of(row):
+            for meter, amount in on_meters(account, row.started_at, row.charged):
                 amounts[meter] += amount
             if row.charged.unpriced_usd:
-                meters = meters_of(row.key, row.started_at)
+                meters = meters_of(account, row.started_at)
                 for meter in meters.usd_per_month, meters.usd_per_day:
                     amounts[unpriced_part(meter)] += row.charged.unpriced_usd
     return amounts
+
+
+def accounts_of(row: Row) -> list[str]:
+    return [each for each in (row.key, row.team and team_account(row.team)) if each]
 
 
 def expired(now: float, retention_days: int | None) -> Cutoffs:
