@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from sseproxy.core.model import JSON_ONLY, Call, Message, Request, Result, Text,
 from sseproxy.core.profile import Profile, matches
 from sseproxy.formats.interfaces import SHORT_ID, Destination, Wire, digest
 from sseproxy.formats.schemas import check_depth, constrain_output, constrain_tool, output_in_words, without_top_union
-from sseproxy.translate.editors import ForcedCall, Unsigned
+from sseproxy.translate.editors import Unsigned
 from sseproxy.translate.history import replace_pictures
 
 MAX_CACHE_KEY = 64
@@ -158,7 +157,6 @@ def _add_instructions(request: Request, profile: Profile) -> list[Callable[[], E
     if profile.forced_tools == "no" and request.tool_choice == "required":
         forced, request.tool_choice = request.forced_tool, "auto"
         instructions.append(f"Answer by calling {f'the tool {forced}' if forced else 'one of the tools'}.")
-        editors.append(partial(ForcedCall, forced))
         request.dropped.append("forced tool, sent as an instruction")
     if profile.forced_tools == "no" and request.web_search and request.web_search.forced:
         request.web_search.forced = False

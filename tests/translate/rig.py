@@ -80,7 +80,7 @@ def asked(client, fields, model="m", stream=False):
 
 
 def send(tables, client, body, replies, model="m", stream=False, *, path=None, headers=None):
-    """`replies` has a (status, format, reply) for each call to a provider, and may add its headers. The last repeats."""
+    """`replies` has a (status, format, reply) for each call to a provider, and maybe headers. The last repeats."""
     records, calls = [], []
     gateway = sseproxy.Gateway(sseproxy.Config.from_dict(tables), on_complete=records.append)
 
