@@ -28,6 +28,7 @@ _PICTURES = {
     "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
 }
 WEB = ("http://", "https://")
+_MAX_PATH = 80
 _BUCKETS = ("gs://", "s3://")
 
 _type_of = cache(type_info)
@@ -68,6 +69,7 @@ def _known(value: Any, kind: Type, path: str, dropped: list[str]) -> Any:
     """A copy of `value` without the fields that its shapes do not declare."""
     if not value or not isinstance(value, (dict, list)):
         return value
+    path = path[-_MAX_PATH:]  # each unknown name repeats it, and blocks may nest deeply
     for option in kind.types if isinstance(kind, UnionType) else (kind,):
         if isinstance(option, ListType) and isinstance(value, list) and not isinstance(value[0], Shape):
             return [_known(each, option.item_type, path, dropped) for each in value]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sseproxy.core.errors import bad_request
-from sseproxy.core.jsontext import Json, as_text, without
+from sseproxy.core.jsontext import Json, as_text, dumps, without
 from sseproxy.core.model import JsonOutput, Request, Tool
 
 MAX_DEPTH = 100  # JSON objects and arrays within each other
@@ -71,6 +71,8 @@ def constrain_tool(request: Request, tool: Tool) -> None:
 
 def add_missing_items(schema: Json) -> None:
     """OpenAI refuses an array without `items`. The empty schema allows what was allowed before."""
+    if b'"array"' not in dumps(schema):  # most tools have none, and every translated request comes here
+        return
     for node in _walk(schema):
         if isinstance(node, dict) and "items" not in node and _has_type(node, "array"):
             node["items"] = {}
