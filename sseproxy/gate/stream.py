@@ -120,7 +120,7 @@ class HeldStream(ClientStream):
 
 
 class LiveStream(ClientStream):
-    """Gives out text as it comes and keeps a copy. From an attempt's first tool call on, it holds all until the end."""
+    """Gives out text as it comes and keeps a copy. From a tool call or a stop reason on, it holds all until the end."""
 
     def __init__(self, client: Format, asked: ClientRequest, limit: int) -> None:
         super().__init__(client, asked)

@@ -4,7 +4,6 @@ Most answers need none of it, so it is parsed only when it is asked for, and the
 """
 
 import json
-import re
 from contextlib import suppress
 from functools import cached_property
 
@@ -29,7 +28,8 @@ _DEMANDS = (
 )
 _WRITES_STATE = ("conversation", "thread")
 _OTHER_TOOLS = ("cachedContent", "cached_content", "prompt", "mcp_servers", "container", "functions", *_WRITES_STATE)
-_CHANGES_DEMANDS = re.compile(rb'"(?:tools|tool_addition|configuration_update)"')  # in a turn of the history
+# What marks a turn of the history that declares tools or changes the output format, by family.
+_CHANGING_MARKS = {"anthropic": (b'"tool_addition"',), "responses": (b'"tools"', b'"configuration_update"')}
 
 _split = msgspec.json.Decoder(list[Raw]).decode
 
@@ -104,9 +104,14 @@ class Demands:
     @cached_property
     def _changing_turns(self) -> list[Raw]:
         """Those that declare tools or change the output format."""
-        if not (self._history and _CHANGES_DEMANDS.search(self._history)):
+        marks = _CHANGING_MARKS.get(self._format.wire.family, ())
+
+        def is_marked(text: Raw) -> bool:
+            return any(map(bytes(text).__contains__, marks))
+
+        if not (marks and self._history and is_marked(self._history)):
             return []
-        return [turn.copy() for turn in self._turns() if _CHANGES_DEMANDS.search(turn)]
+        return [turn.copy() for turn in self._turns() if is_marked(turn)]
 
     def _turns(self) -> list[Raw]:
         with suppress(ValueError, RecursionError):
