@@ -147,9 +147,11 @@ class FakeProvider:
             id=self._new_id(),
             model=str(body.get("model")),
             stream=body.get("stream") is True,
+            wants_usage=bool((body.get("stream_options") or {}).get("include_usage")),
             fields={name: Raw(dumps(value)) for name, value in body.items()},
         )
-        writer, reply = format.writer(format.wire, asked), _reply(turn, asked, len(request.data))
+        prompt_bytes = len(dumps(body.get(format.wire.history_field)))
+        writer, reply = format.writer(format.wire, asked), _reply(turn, asked, prompt_bytes)
         writes = _stream(turn, reply, writer) if asked.stream else _body(turn, reply, writer)
         media_type = "text/event-stream" if asked.stream else "application/json"
         return Response(self._played(writes, request), content_type=media_type)
@@ -188,13 +190,13 @@ def _paced(steps: tuple[Step, ...], pace: float) -> tuple[Step, ...]:
     return tuple(paced)
 
 
-def _reply(turn: Turn, asked: ClientRequest, request_bytes: int) -> Reply:
+def _reply(turn: Turn, asked: ClientRequest, prompt_bytes: int) -> Reply:
     text = "".join(step for step in turn.steps if isinstance(step, str))
     parts: list[Part] = [Text(text=text)] if text else []
     for number, (name, arguments) in enumerate(turn.calls):
         parts.append(Call(id=f"call_{asked.id}_{number}", name=name, text=json.dumps(arguments), input=arguments))
     answer_bytes = sum(len(part.text.encode()) for part in parts)
-    tokens = Tokens(input=ceil(request_bytes / _BYTES_PER_TOKEN), output=ceil(answer_bytes / _BYTES_PER_TOKEN))
+    tokens = Tokens(input=ceil(prompt_bytes / _BYTES_PER_TOKEN), output=ceil(answer_bytes / _BYTES_PER_TOKEN))
     start = Start(model=asked.model, tokens=Tokens(input=tokens.input))
     return Reply(start, parts, Finish(reason="tools" if turn.calls else "stop", tokens=tokens))
 

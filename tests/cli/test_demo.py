@@ -45,12 +45,15 @@ def test_it_shows_each_fault_and_its_repair(tmp_path):
         "A [DONE] on a JSON body": [1, 0],
         "A cut stream": [0, 1],
         "A cut stream that ends whole": [0, 1],
+        "An empty answer in a clean 200": [1, 1],
     }
     assert all("✗" in sent and "✓" in got for sent, got in shown.values())
+    assert "usage" not in run.stdout and "+" not in shown["A [DONE] after message_stop"][1]
     assert "200 application/json" in shown["A [DONE] on a JSON body"][1]
     assert '"error"' in shown["A cut stream"][1] and "- data" not in shown["A cut stream"][0]
     assert [side.count("is scripted.") for side in shown["A cut stream that ends whole"]] == [0, 1]
-    assert re.findall(r"Logged as (\w+)", run.stdout) == [*["repaired"] * 4, "failed", "repaired"]
+    assert [side.count("is scripted.") for side in shown["An empty answer in a clean 200"]] == [0, 1]
+    assert re.findall(r"Logged as (\w+)", run.stdout) == [*["repaired"] * 4, "failed", "repaired", "repaired"]
 
 
 def test_it_falls_back_to_ascii(tmp_path):

@@ -17,6 +17,7 @@ FAULTS = {
     "extra-done": "adds a [DONE], whatever the format and even to JSON",
     "cut": "stops in the middle of the answer",
     "cut-once": "stops in the middle too, but gives the rest when the gateway asks",
+    "empty": "says nothing and calls that an answer, so the gateway asks a fallback",
 }
 
 _TERMINATORS = (b"data: [DONE]", b"event: message_stop")  # the other formats end on a frame of the answer itself
@@ -28,7 +29,7 @@ class FaultyProvider(FakeProvider):
         is_first_try = body.get("stream") is True and PIECES[0] not in json.dumps(body)
         if model == "cut" or (model == "cut-once" and is_first_try):
             return Turn(PIECES[:1], is_cut=True)
-        return Turn(PIECES)
+        return Turn() if model == "empty" else Turn(PIECES)
 
     def _new_id(self) -> str:
         """The demo asks twice, and shows each difference as the gateway's work."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import click
 
 from sseproxy import Config, Gateway
-from sseproxy.cli.demo.provider import FAULTS, FaultyProvider
+from sseproxy.cli.demo.provider import FAULTS, PIECES, FaultyProvider
 from sseproxy.cli.probe.fetch import Answer, Case, Endpoint
 from sseproxy.cli.probe.judge import Verdict, judge, parse
 from sseproxy.core.record import Record
@@ -53,6 +53,12 @@ SCENES = (
         Case("openai", True),
         "cut-once",
     ),
+    Scene(
+        "An empty answer in a clean 200",
+        "An agent exits with nothing done. The gateway asks its fallback.",
+        Case("openai", True),
+        "empty",
+    ),
 )
 
 
@@ -70,7 +76,7 @@ def show() -> None:
             _say(f"   {harm}", "")
             _say(*heading("The provider sent", "The client got", width))
             _say(*frames(sent, got, width))
-            _say(*verdicts(judge(case, sent), judge(case, got), right_outcome, width))
+            _say(*verdicts(_verdict(case, sent), _verdict(case, got), right_outcome, width))
             logged = textwrap.fill(
                 f"  Logged as {_ending(records.get(timeout=30))}", 2 * width, subsequent_indent="    "
             )
@@ -103,11 +109,21 @@ def _gateway(on_complete: Callable[[Record], None], port: int = 0) -> Iterator[t
     with FaultyProvider() as provider:
         providers = {f"scripted-{format}": provider.table(format) for format in _FORMATS}
         models = {"claude-*": "scripted-anthropic/*", "gemini-*": "scripted-gemini/*", "*": "scripted-openai/*"}
-        continued = {f"{name}/cut-once": {"targets": f"{name}/cut-once", "on_cut": "continue"} for name in providers}
-        continued["cut-once"] = continued["scripted-openai/cut-once"]
-        config = Config.from_dict({"server": {"ledger": False}, "providers": providers, "models": continued | models})
+        mended: dict[str, Any] = {}
+        for prefix, name in [("", "scripted-openai"), *((f"{name}/", name) for name in providers)]:
+            mended[f"{prefix}cut-once"] = {"targets": f"{name}/cut-once", "on_cut": "continue"}
+            mended[f"{prefix}empty"] = [f"{name}/empty", f"{name}/fallback"]
+        config = Config.from_dict({"server": {"ledger": False}, "providers": providers, "models": mended | models})
         with serving(Gateway(config, on_complete=on_complete), port=port) as gateway_port:
             yield provider.url, f"http://127.0.0.1:{gateway_port}"
+
+
+def _verdict(case: Case, answer: Answer) -> Verdict:
+    """`check` judges only how an answer ends."""
+    verdict = judge(case, answer)
+    if verdict.outcome == "whole" and PIECES[0].encode() not in answer.body:
+        return Verdict("malformed", "ends well, but says nothing")
+    return verdict
 
 
 def _ending(record: Record) -> str:
