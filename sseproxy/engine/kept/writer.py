@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from sseproxy.core.errors import GatewayError
+from sseproxy.engine.answer import Answer
 from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.pump import TICK
 from sseproxy.engine.recording import MAX_RECORDED_TEXT
@@ -26,6 +27,7 @@ RENEW_SECONDS = 0.4  # of the lease. It is also how soon a writer hears that it 
 RETRY_SECONDS = 30  # for which a store that is failing is offered an answer that has ended
 MIN_KEY = 16  # a shorter key may be an ordinary word, and hiding that would spoil a prompt or an answer
 _OWN_HEADERS = ("x-sseproxy-request-id", "content-length")  # each reader has its own
+_UNSOUND = "The provider ended its answer, but it is flawed or broken."
 
 log = logging.getLogger("sseproxy")
 
@@ -176,6 +178,8 @@ class Writer:
         for data in reply.writes:
             if had_begun:  # a take-over's first write is what the log holds already
                 had_begun = False
+            elif isinstance(reply, Answer) and reply.ending is not None and not reply.is_sound:
+                self._end([data], **self._head(reply), state="failed", error=(502, _UNSOUND))
             elif reply.ending is not None:
                 self._end([data], **self._head(reply), state="whole")
             elif reply.error and self._hands_over():
