@@ -88,3 +88,15 @@ def test_its_hooks_have_an_app_context_after_the_view_has_returned(fake, seen, t
     wait_for(lambda: len(seen) == 2)
     assert seen == [("chat", "Hello"), ("chat", "clean")]
     app.extensions["sseproxy"].close()
+
+
+@pytest.mark.parametrize("key", [None, "a"])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("format", ["openai", "anthropic"])
+def test_an_answer_that_stays_flawed_is_no_answer(fake, gateway, seen, format, stream, key):
+    fake.says().says("Hello").says().says().says().says()
+    assert gateway.call(body(format, stream=stream), format=format).text == "Hello"
+    for _ in range(2):
+        with pytest.raises(Failed):
+            _ = gateway.call(body(format, stream=stream), format=format, key=key).text
+    assert [answer.text for answer in seen] == ["Hello"]
