@@ -1,6 +1,5 @@
 """Extends urllib3's connections, so that another thread can cancel a call and idle connections are closed."""
 
-import http.client
 import socket
 import threading
 import time
@@ -14,13 +13,17 @@ from urllib3.connection import HTTPConnection
 from urllib3.util import wait_for_read
 
 from sseproxy.core.forks import PerProcess
+from sseproxy.upstream.sockets import Patience, SocketResponse
 
 MAX_IDLE_SECONDS = 60  # routers on the way forget idle connections without a word
 SWEEP_SECONDS = 10
-_CHUNK_FRAMING = 16  # bytes; enough for an HTTP chunk's size line and line ends
 
 _current: ContextVar["Lease"] = ContextVar("lease")
 _idle: PerProcess[dict["_LeasedConnection", float]] = PerProcess(dict)  # since when each has been idle
+
+
+class NeedsThread(Exception):
+    """The call has to be made again, on a thread that may block. No provider has had a whole request."""
 
 
 class Lease:
@@ -29,13 +32,21 @@ class Lease:
     def __init__(self) -> None:
         self.cancelled = self.connected = self.reused = self.needs_new_connection = False
         self.on_read: Callable[[int], None] | None = None  # is told of bytes that the call reads before it returns
+        self.patience: Patience | None = None  # set while the call is made on the request's own thread
+        self.response: SocketResponse | None = None
         self._connection: _LeasedConnection | None = None
         self._socket: Any = None
 
     def begin(self) -> None:
         """Claim the connection on which this thread sends its next request."""
         self.connected = self.reused = False
+        self.response = None
         _current.set(self)
+
+    def will_block(self) -> None:
+        """Comes before any step of a call that could keep the request's thread from keeping time."""
+        if self.patience:
+            raise NeedsThread
 
     def take(self, connection: "_LeasedConnection") -> None:
         with connection.lease_lock:
@@ -46,7 +57,7 @@ class Lease:
             raise ConnectionAbortedError
 
     def release(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self.response = self._connection, None, None
         if connection:
             with connection.lease_lock:
                 if connection.lease is self and connection.sock:
@@ -61,26 +72,15 @@ class Lease:
                     socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # below TLS, which that thread is using
 
 
-class _EagerResponse(http.client.HTTPResponse):
-    _fault: http.client.HTTPException | None = None
-
-    def read1(self, n: int = -1) -> bytes:
-        """Returns all HTTP chunks that have arrived. The standard one returns one, which is one event."""
-        if self._fault:
-            raise self._fault
-        if not (self.chunked and self.fp):
-            return super().read1(n)
-        arrived, chunks = min(len(self.fp.peek()), n), [super().read1(n)]
-        try:
-            while self.fp and (arrived := arrived - len(chunks[-1]) - _CHUNK_FRAMING) > _CHUNK_FRAMING:
-                chunks.append(super().read1(arrived))
-        except http.client.HTTPException as fault:
-            self._fault = fault  # the chunks before it go first
-        return b"".join(chunks)
+class _LeasedResponse(SocketResponse):
+    def begin(self) -> None:
+        lease = _current.get()
+        lease.response = self
+        self.read_head(lease.patience)
 
 
 class _LeasedConnection(HTTPConnection):
-    response_class = _EagerResponse
+    response_class = _LeasedResponse
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -105,6 +105,7 @@ class _LeasedConnection(HTTPConnection):
                 self.close()
 
     def connect(self) -> None:
+        _current.get().will_block()
         _sweeper.sweep(every=SWEEP_SECONDS / 100)  # a provider that closed one connection may have closed them all
         self.lease = None
         super().connect()
@@ -115,7 +116,9 @@ class _LeasedConnection(HTTPConnection):
         lease = _current.get()
         lease.reused = self.lease is not None
         lease.take(self)
-        self.timeout = None  # it was for connecting; a long upload is timed like any other wait for output
+        # A long upload is timed like any other wait for output. On the request's thread, one that does not fit the
+        # socket's buffer fails at once, and is sent again as if the connection had been stale.
+        self.timeout = 0 if lease.patience else None
         super().request(*args, **kwargs)
 
 

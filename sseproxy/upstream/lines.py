@@ -1,7 +1,8 @@
 """An event stream's lines, from one call of requests' `iter_lines`.
 
 Left alone, it waits for 512 bytes, is quadratic in a line's length, drops line endings and invents a blank line where
-a read splits CRLF. So it is fed whole lines only, and their endings are put back.
+a read splits CRLF. So it is fed whole lines only, and their endings are put back. An empty read
+gives an empty piece, so that the thread which asked gets control back.
 """
 
 import re
@@ -27,10 +28,12 @@ def pieces(reads: Iterator[bytes], limit: int) -> Iterator[Piece]:
         if data.strip(BOM_UTF8 + b" \t\r\n"):
             first = bytes(lead).removeprefix(BOM_UTF8)
             body = chain([first], reads)
-            return _EventStream(body, limit).lines_by_read() if is_event_stream(first) else body
+            yield from _EventStream(body, limit).lines_by_read() if is_event_stream(first) else body
+            return
         if len(lead) > limit:
             raise too_large(limit)
-    return iter(())
+        if not data:
+            yield b""
 
 
 class _EventStream(requests.Response):
@@ -48,6 +51,10 @@ class _EventStream(requests.Response):
     def iter_content(self, chunk_size: Any = None, decode_unicode: Any = False) -> Iterator[Any]:
         unended = bytearray()
         for data in self._reads:
+            if not data:
+                self._endings = []
+                yield b"\n"  # `iter_lines` returns only with a line; having no ending, this one is dropped
+                continue
             if unended or not data.endswith(b"\n"):
                 data = _take_whole_lines(unended, data)
             if data:

@@ -7,14 +7,13 @@ import time
 from base64 import b64encode
 
 import pytest
-import trustme
 
 import sseproxy
 from sseproxy.upstream import connections
 from tests.support import answers
 from tests.support.client import ask
 from tests.support.environment import made_up_key, wait_for
-from tests.support.provider import DROP, HANG, RESET, Provider, Reply, answering
+from tests.support.provider import DROP, HANG, RESET, Reply, answering
 from tests.support.reader import assert_same
 from tests.support.serve import run_python
 from tests.support.sockets import refusing_port, silent_server
@@ -22,32 +21,6 @@ from tests.support.tunnel import Proxy
 
 HEALTHY = answering(answers.TEXT)
 LOGIN = "someone:made-up-password"
-
-
-@pytest.fixture(scope="module")
-def ca():
-    return trustme.CA()
-
-
-@pytest.fixture
-def ca_file(ca, tmp_path):
-    ca.cert_pem.write_to_path(tmp_path / "ca.pem")
-    return str(tmp_path / "ca.pem")
-
-
-@pytest.fixture
-def secure(ca):
-    with Provider(ca=ca) as provider:
-        yield provider
-
-
-@pytest.fixture
-def use_proxy(monkeypatch):
-    def use(url, variable="HTTPS_PROXY"):
-        monkeypatch.delenv("NO_PROXY")
-        monkeypatch.setenv(variable, url)
-
-    return use
 
 
 def ask_and_settle(gateway, **fields):

@@ -1,12 +1,16 @@
-"""The reader thread, and its one `iter_lines`."""
+"""The reader, and its one `iter_lines`."""
+
+import io
+import time
 
 import requests
 
+from sseproxy.framing.frame import joined
 from sseproxy.upstream import reader as reading
-from sseproxy.upstream.reader import reader_holding
+from sseproxy.upstream.reader import reader_of
 from tests.support import answers
 from tests.support.client import ask
-from tests.support.environment import wait_for
+from tests.support.environment import PATIENCE, wait_for
 from tests.support.provider import Reply
 
 
@@ -23,18 +27,18 @@ def test_one_iter_lines_reads_a_stream_and_the_client_gets_its_lines(provider, s
     assert len(calls) == 1
 
 
-def test_the_reader_stays_only_a_little_ahead():
-    body = b"data: {}\n\n" * 200_000
-    reader = reader_holding(body)
+def test_a_thread_that_reads_ahead_stays_only_a_little_ahead():
+    body = io.BytesIO(b"data: {}\n\n" * 200_000)
+    response = requests.Response()
+    response.status_code, response.raw = 200, io.BufferedReader(body)
+    reader = reader_of(response)
     reader.start(1000)
-    wait_for(lambda: not reader._caught_up.is_set(), "the reader to wait")
-    assert sum(len(line) for piece in list(_queued(reader)) for line in piece) <= reading.MAX_AHEAD + reading.READ_SIZE
+    taken = len(joined(reader.take(PATIENCE)[0]))
+    wait_for(lambda: body.tell() > taken + reading.MAX_AHEAD, "the thread to read ahead")
+    time.sleep(0.1)
+    assert body.tell() <= taken + reading.MAX_AHEAD + 2 * reading.READ_SIZE
     reader.close()
-
-
-def _queued(reader):
-    while not reader._queue.empty():
-        yield reader._queue.get()
+    wait_for(lambda: body.closed, "the thread to close the response")
 
 
 def test_a_last_line_without_its_ending_counts_when_the_provider_then_hangs(provider, single):
