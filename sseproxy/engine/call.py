@@ -51,7 +51,7 @@ class Caller:
     keys: tuple[str, ...] = ()  # those that it showed, which must reach no record or capture
     stop_at: Callable[[], float] = lambda: inf  # when a server that is shutting down wants the answer ended
     has_left: Callable[[], bool] | None = None  # None where the server hides the client's socket
-    note_reads: Callable[[int, float], None] | None = None  # tells the server how long so many reads had to wait
+    note_read: Callable[[], None] | None = None  # tells the server that a read from a provider has been passed on
 
     def header(self, name: str) -> str | None:
         return self.environ.get("HTTP_" + name.upper().replace("-", "_"))

@@ -78,6 +78,8 @@ class Outbound(Struct, frozen=True, kw_only=True):
     batches: Batches | None = None  # several calls in place of one; `body` then shows them, one a line
 
     def send(self, http: HttpClient, lease: Lease) -> Response:
+        if self.batches or self.credentials.may_wait:
+            lease.will_block()
         if self.batches:
             return gathered(self.batches, partial(self._post, http, lease), lease, self.plan.max_folded_bytes)
         return self._post(http, lease, self.body)

@@ -1,6 +1,7 @@
 """One attempt's loop. It gives the gate what the gate cannot know: the provider's lines, and the time."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import inf
 from time import monotonic
 
@@ -49,13 +50,15 @@ class Pump:
     def run(self, silent_since: float, final: bool) -> Iterator[bytes]:
         """The client's writes, up to but not with a success ending. `final` says that no target could take over."""
         server = self._server
-        reader, gate, stream, note_reads = self.reader, self.gate, self.gate.stream, self._caller.note_reads
-        reader.start(gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None, self._hold)
+        reader, gate, stream, note_read = self.reader, self.gate, self.gate.stream, self._caller.note_read
         first_output, idle = timeouts(server, self.source.target)
         keepalive = server.keepalive if gate.plan.asked.stream and not gate.plan.asked.raw else inf
         is_rebuilt = bool(gate.plan.editors) or not gate.plan.same_family
         now, self.heard_by_client_at = monotonic(), silent_since
         look_at, deadline = min(now + TICK, self._caller.stop_at()), now + first_output
+        line_limit = gate.plan.max_event_bytes if gate.plan.deframer.takes_lines else None
+        patience = partial(self._patience, look_at, deadline) if keepalive == inf else None
+        reader.start(line_limit, self._hold, patience)
         while gate.state in TABLE:
             if now >= look_at:
                 look_at = self._look_around(now)
@@ -63,8 +66,6 @@ class Pump:
             if reader.status and reader.status >= 300 and gate.running:
                 gate.refuse(self._http_error(reader.status, pieces))
                 return
-            if note_reads and pieces:
-                note_reads(len(pieces), monotonic() - reader.heard_at)
             outputs = gate.outputs
             self._feed(pieces)
             now, said_something = monotonic(), gate.outputs > outputs
@@ -85,6 +86,10 @@ class Pump:
                 written, is_heard = written + stream.keepalive(final), True
             if written:
                 yield written
+                if note_read and pieces:
+                    note_read()
+                if said_something and gate.state is not FINISHING:
+                    reader.pace.note_output(gate.outputs - outputs)
                 waited = monotonic() - now  # a slow client is not the provider's fault
                 now, deadline = now + waited, deadline + waited
                 self.heard_by_client_at = now if is_heard else self.heard_by_client_at
@@ -139,7 +144,7 @@ class Pump:
     def _conclude(self) -> None:
         gate = self.gate
         if gate.running and self.reader.ended:
-            gate.close(self._failure())
+            gate.close(self.reader.failure)
         elif gate.running:
             self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
 
@@ -185,11 +190,14 @@ class Pump:
             self.gate.close(shutting_down())
         return min(now + TICK, stop_at)
 
-    def _failure(self) -> ApiError | None:
-        failure = self.reader.failure
-        if failure is None or isinstance(failure, ApiError):
-            return failure
-        raise failure
+    def _patience(self, first_look_at: float, deadline: float) -> float:
+        """Keeps time from inside the call, which will do while no keep-alive has to be yielded."""
+        now, look_at = monotonic(), first_look_at
+        if now >= look_at:
+            look_at = self._look_around(now)
+        if now >= min(look_at, deadline):
+            raise _no_output() if self.gate.running else shutting_down()
+        return min(look_at, deadline) - now
 
     def _cut_off(self, cause: ApiError) -> None:
         """The reader may hold a last line that has no ending, and gives it up when its connection closes."""

@@ -135,7 +135,7 @@ class Slots:
             raise _full(reason)
         owner, limit = _owner_of(call), call.server.max_pending_bytes
         self._take_slot(call.id, owner if call.receive else None)
-        call.caller.note_reads = host.current.note_reads
+        call.caller.note_read = host.current.note_read
         request = _Claim(owner, limit, is_capped=bool(call.receive))
         answer = _ReplyClaim(owner, limit // 2, is_capped=True)
         receive = call.receive and partial(self._receive, call.receive, request)

@@ -69,10 +69,9 @@ class Keyring:
 
 
 class Credentials:
-    """Signs a request. This base class adds nothing, for a provider that needs no key.
+    """Signs a request. This base class adds nothing, for a provider that needs no key."""
 
-    It runs on the thread that makes the call, so a slow renewal gets keep-alives like any other wait.
-    """
+    may_wait = False  # if so it signs on a second thread, and a slow renewal gets keep-alives like any other wait
 
     def sign(self, url: str, headers: Headers, body: Body, method: str = "POST") -> Headers:
         """The headers to send with exactly these bytes."""
@@ -99,6 +98,7 @@ class ExpiringToken(Credentials, ABC):
     """Calls that need a new token at the same time share one renewal, and its failure."""
 
     description = "access token"
+    may_wait = True
 
     def __init__(self) -> None:
         self._token: str | None = None
@@ -206,6 +206,8 @@ class GoogleToken(ExpiringToken):
 
 class AwsSignature(Credentials):
     """Signs with SigV4, using the credentials that botocore's chain finds."""
+
+    may_wait = True
 
     def __init__(self, provider: Provider) -> None:
         self._region, self._service, self._profile = provider.region, provider.aws_service, provider.aws_profile

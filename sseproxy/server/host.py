@@ -131,8 +131,8 @@ class _Current(threading.local):
 
     # The app calls this with the number of open requests once it accepts the caller. It returns a reason to refuse.
     refusal: Callable[[int], str | None] | None = None
-    # The app calls this with a number of reads from a provider, and the seconds that they waited for the thread.
-    note_reads: Callable[[int, float], None] | None = None
+    # The app calls this each time it has passed on a read from a provider.
+    note_read: Callable[[], None] | None = None
 
 
 current = _Current()

@@ -1,5 +1,6 @@
 """Measures a worker's load, and spreads load over workers and cores."""
 
+import itertools
 import mmap
 import os
 import random
@@ -14,7 +15,8 @@ FEW_REQUESTS = 100  # with no more open requests than this, each gets its turn s
 BACKLOG_SECONDS = 0.5  # unless new connections have been queueing for so many seconds
 WINDOW = 0.1  # seconds
 STRAINED_WINDOWS = 3  # one slow window alone decides nothing
-LATE_SECONDS = 0.003  # seconds from a provider's bytes being read until the request's thread has them
+READS_PER_SAMPLE = 16
+LATE_SECONDS = 0.003  # that a thread which is ready to run waits for its turn
 LATE_SHARE = 0.4
 BUSY_READS = 6  # reads a second for each open request; `max_streams` is bound enough for slower ones
 STREAMS_SHARE = 0.8
@@ -35,9 +37,19 @@ class Saturation:
         self.saturated = False
         self.has_backlog = False  # in this turn of the worker's loop
         self.requests = self._reads = self._late = 0
+        self._read_numbers = itertools.count(1)
         self._began = 0.0  # when this window did
         self._strain = 0  # rises with each strained window, and falls with each calm one
         self._backlog_since = inf
+
+    def note_read(self) -> None:
+        """A thread cannot see how long a provider's bytes have waited for it. So now and then it gives up its turn,
+        and times how long the next takes to come.
+        """
+        if next(self._read_numbers) % READS_PER_SAMPLE == 0:
+            began = time.monotonic()
+            time.sleep(1e-6)
+            self.note_reads(READS_PER_SAMPLE, time.monotonic() - began)
 
     def note_reads(self, count: int, waited: float) -> None:
         self._reads += count

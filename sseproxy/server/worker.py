@@ -32,7 +32,7 @@ class Capacity(NamedTuple):
     """What one worker has room for."""
 
     streams: int
-    threads: int  # that serve requests; each call to a provider has one more
+    threads: int  # that serve requests; a call to a provider may borrow one more
     connections: int  # of clients
 
 
@@ -170,7 +170,7 @@ class StreamWorker(BaseWorker):
         """Runs on the request's thread."""
         self._starting.discard(conn)
         current.refusal = partial(self._admit, conn)
-        current.note_reads = self._saturation.note_reads
+        current.note_read = self._saturation.note_read
         next_step: Callable[[Connection], None] = _close
         try:
             if not conn.authenticated:  # the app has set the time-out of an authenticated one

@@ -30,6 +30,7 @@ from sseproxy.upstream.connections import Lease, with_leases
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 # A reused connection that fails this soon was stale. A later failure may come after the provider began to bill.
 STALE_SECONDS = 1.0
+SMALL_BODY = 1 << 14  # bytes that fit the buffer of any idle socket
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 
 
@@ -61,8 +62,10 @@ class HttpClient:
         request = requests.PreparedRequest()
         request.method, request.url, request.body = method, url, body
         request.headers = CaseInsensitiveDict({**headers, "content-length": str(len(body))})
-        proxies = self._proxies[urlsplit(url)[:2]]
-        adapter = self._adapter.get()
+        origin, adapter = urlsplit(url)[:2], self._adapter.get()
+        proxies = self._proxies[origin]
+        if len(body) > SMALL_BODY or not adapter.has_pool(origin):  # a mock never has one
+            lease.will_block()
         timeout = (connect_timeout or self._connect_timeout, None)
         while True:
             began = time.monotonic()
@@ -94,6 +97,9 @@ class _Adapter(HTTPAdapter):
         super().__init__(pool_maxsize=size)
         self._client = client
         self._pools: dict[tuple[str, ...], Any] = {}
+
+    def has_pool(self, origin: tuple[str, ...]) -> bool:
+        return origin in self._pools
 
     def get_connection_with_tls_context(self, request: Any, verify: Any, proxies: Any = None, cert: Any = None) -> Any:
         origin = urlsplit(request.url)[:2]

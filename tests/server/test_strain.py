@@ -146,7 +146,7 @@ def test_with_few_threads_the_start_warns_and_further_streams_get_a_503(provider
     gateway = start(first=prepare)
     gateway.wait_for_log("limit of 16 threads")
     with ExitStack() as stack:
-        responses = [ask(gateway.url, "openai", stream=True) for _ in range(12)]
+        responses = [ask(gateway.url, "openai", stream=True) for _ in range(20)]
         for response in responses:
             stack.callback(response.close)
         assert {response.status for response in responses} == {200, 503}
