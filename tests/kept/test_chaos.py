@@ -25,6 +25,7 @@ ANSWERS = int(os.environ.get("SSEPROXY_TEST_ANSWERS", 80))
 SEED = os.environ.get("SSEPROXY_TEST_SEED", "1")
 CLIENTS = 20
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
+STORE_FAILED = "Answers cannot be kept"  # a worker that is paused may hold the file's lock
 SENT_ELSEWHERE = b"Ask for the answer again"
 
 
@@ -68,31 +69,35 @@ class Chaos:
         format, name, seen = dice.choice(FORMATS), f"answer-{number}", b""
         upstream = dice.choice(FORMATS)
         request = {"format": format, "model": f"p{upstream}/{upstream}", "prompt": f"Number {number}."}
-        is_event_source = dice.random() < 0.5
+        is_event_source, is_accepted, is_over = dice.random() < 0.5, False, False
         for _ in range(60):
             gateway, headers = dice.choice(self._gateways), {"idempotency-key": name}
             try:
-                if is_event_source:
-                    got, is_over = self._listen(gateway, name, seen, request, dice)
+                if is_event_source and not is_accepted:
+                    with closing(post(gateway, headers=headers | {"prefer": "respond-async"}, **request)) as response:
+                        is_accepted = response.status == 202
+                elif is_event_source:
+                    got, is_over = self._listen(gateway, name, seen, dice)
                     seen += got
                 else:
                     got, is_over = self._some_of(post(gateway, headers=headers, **request), dice)
                     if not (got.startswith(seen) or seen.startswith(got)):
-                        return f"{name} contradicts what its client had seen"
+                        if not any(STORE_FAILED in each.log for each in self._gateways):
+                            return f"{name} contradicts what its client had seen"
+                        self.count("begun again after the store failed")
+                        seen = b""
                     seen = max(seen, got, key=len)
             except (OSError, HTTPException):
                 is_over = False
             if is_over:
                 return self._fault_in(format, seen, number)
-            self.count("reconnections")
+            self.count("further requests")
             time.sleep(dice.uniform(0, 0.3))
         return f"{name} never ended"
 
-    def _listen(self, gateway, name, seen, request, dice):
+    def _listen(self, gateway, name, seen, dice):
         ids = re.findall(rb"(?m)^id: (.+)$", seen)
         response = get(gateway, address=f"/v1/answers/{name}", **({"last_event_id": ids[-1]} if ids else {}))
-        if response.status == 404 and not seen:
-            post(gateway, headers={"idempotency-key": name, "prefer": "respond-async"}, **request).close()
         return self._some_of(response, dice)[0], response.status == 204
 
     def _some_of(self, response, dice):

@@ -3,12 +3,18 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from http.client import IncompleteRead
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from werkzeug.test import Client
 
 import sseproxy
+from sseproxy.config.schema import Server
+from sseproxy.storage.answers.entries import name_of
+from sseproxy.storage.answers.store import AnswerStore
 from tests.engine.resume.model import STORY
 from tests.kept.conftest import ADDRESS, NAME, get, leave_early, paused, post, the_rest
 from tests.support import answers
@@ -195,3 +201,16 @@ def test_a_writer_that_has_lost_its_answer_does_not_report_or_store_it(provider,
     stored = client.get(f"/v1/responses/resp_{record.id}", buffered=True)
     gateway.close()
     assert not whole and stored.status_code == 404
+
+
+def test_a_retry_takes_the_place_of_a_request_whose_worker_died_before_it_began(single, provider, file, monkeypatch):
+    gateway = single(stored_responses=file, on_cut="continue")
+    assert post(gateway).body
+    with closing(AnswerStore(Path(file), Server())) as store:
+        whole = store.read(name_of(None, "key", "first")).entry
+        claimed = replace(whole, id="dead", writer="dead", state="running", is_starting=True)
+        claimed = replace(claimed, status=None, chunks=0, log_bytes=0, takeovers_left=0)
+        assert store.swap(whole, claimed)
+    monkeypatch.setattr("sseproxy.storage.answers.entries.LEASE_SECONDS", 0.5)
+    assert post(gateway, headers=NAME | {"prefer": "respond-async"}).json["id"] != "dead"
+    assert get(gateway).read().text == answers.TEXT.text and len(provider.calls) == 2

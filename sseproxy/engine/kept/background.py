@@ -17,15 +17,15 @@ from sseproxy.engine.answer import Answer
 from sseproxy.engine.attempts import from_targets
 from sseproxy.engine.call import Call, Caller
 from sseproxy.engine.engine import Next
-from sseproxy.engine.kept.keeper import Keeper, asks_for_background, new_entry, why_not_kept
+from sseproxy.engine.kept.keeper import Keeper, new_entry, why_not_kept
 from sseproxy.engine.kept.reader import CursorReader, as_reading, polled, response_id, unreachable_as_503
 from sseproxy.engine.outbound import Backends
 from sseproxy.engine.pump import TICK
 from sseproxy.engine.reply import Reply, own_answer
 from sseproxy.engine.stored import split_targets, with_body
-from sseproxy.formats.interfaces import ClientRequest
+from sseproxy.formats.interfaces import ClientRequest, plain
 from sseproxy.formats.responses.background import GivenId, is_pending, responses_in
-from sseproxy.operations.conversations import CANCEL_RESPONSE, DELETE_RESPONSE, GET_RESPONSE, REJOIN
+from sseproxy.operations.conversations import CANCEL_RESPONSE, DELETE_RESPONSE, GENERATE, GET_RESPONSE, REJOIN
 from sseproxy.routing.router import Route, Target
 from sseproxy.storage.answers.entries import Found, name_of
 from sseproxy.storage.answers.store import AnswerStore
@@ -47,7 +47,7 @@ class Background:
         if call.operation in (GET_RESPONSE, CANCEL_RESPONSE, DELETE_RESPONSE):
             with unreachable_as_503():
                 return self._look_up(call, next)
-        if not asks_for_background(call):
+        if not _asks_for_background(call):
             return next(call)
         passing, translated = split_targets(self._backends.router, call)
         store = self._keeper.store_for(call)
@@ -103,6 +103,10 @@ class Background:
         if found.has_lapsed:
             self._keeper.revive(reading, found)
         return polled(reading, store, entry)
+
+
+def _asks_for_background(call: Call) -> bool:
+    return call.client.wire.keeps_state and call.operation is GENERATE and plain(call.body.get("background")) is True
 
 
 def _own_response(store: AnswerStore, call: Call) -> Found | None:

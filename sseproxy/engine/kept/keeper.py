@@ -6,7 +6,7 @@ from dataclasses import replace as copy_with
 from functools import partial
 from hashlib import sha256
 from math import inf
-from time import monotonic
+from time import monotonic, sleep
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from sseproxy.core.record import Record
 from sseproxy.engine.call import Call
 from sseproxy.engine.engine import Next
 from sseproxy.engine.kept.reader import (
+    POLL_SECONDS,
     SHUTTING_DOWN,
     EventSourceReader,
     Interrupted,
@@ -31,7 +32,6 @@ from sseproxy.engine.kept.reader import (
 from sseproxy.engine.kept.takeover import packed, unpacked
 from sseproxy.engine.kept.writer import Saver, Update, Writer
 from sseproxy.engine.reply import Reply, own_answer
-from sseproxy.formats.interfaces import plain
 from sseproxy.operations.conversations import DELETE_ANSWER, GENERATE, REJOIN
 from sseproxy.storage.answers.entries import Entry, Found, name_of
 from sseproxy.storage.answers.store import TIDY_SECONDS, AnswerStore
@@ -39,6 +39,7 @@ from sseproxy.storage.location import StoreError
 
 HEADER = "Idempotency-Key"
 MAX_NAME = 256
+LAST_CHANCE = 0.5  # seconds
 RECORD_WAIT = 5.0  # seconds; a first client that has its ending waits for the charge, as any other does
 _ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
 
@@ -83,9 +84,9 @@ class Keeper:
         if not (header and store and call.operation is GENERATE):
             return next(call)
         name = _checked(_as_text(header))
-        new = replace(new_entry(call, name_of(call.owner.name, "key", name)), fingerprint=fingerprint(call))
+        new = new_entry(call, name_of(call.owner.name, "key", name))
         try:
-            entry = self._claim(store, new)
+            entry = _claim(store, call, replace(new, fingerprint=fingerprint(call), is_starting=True))
         except StoreError:
             return next(call)
         return self.write(entry, call, next) if entry.id == call.id else self._rejoin(call, entry)
@@ -94,9 +95,9 @@ class Keeper:
         """Keeps the request as the hook left it, if another worker may have to take its answer over."""
         reply = next(call)
         if writer := self.writer_of(call):
-            writer.amend(stream=call.asked.stream)
-            if (route := reply.call.route) and route.on_cut != "error" and route.max_resumes and not reply.error:
-                writer.keep_request(packed(call), route.max_resumes)
+            route = None if reply.error else reply.call.route
+            takeovers = route.max_resumes if route and route.on_cut != "error" else 0
+            writer.note_request(packed(call) if takeovers else b"", takeovers, call.asked.stream)
         return reply
 
     def writer_of(self, call: Call) -> Writer | None:
@@ -120,6 +121,9 @@ class Keeper:
             raise Interrupted(SHUTTING_DOWN)
         if monotonic() < self._take_over_at:
             return
+        if entry.writer:  # its silence may be the store's fault, so it gets a moment in which the store takes writes
+            store.mark_read(entry.name)
+            sleep(LAST_CHANCE)
         request = store.request(entry.name) if entry.takeovers_left else None
         log = store.read(entry.name, 0, entry.chunks) if request else None
         if not (request and log):
@@ -143,27 +147,12 @@ class Keeper:
         return self._store
 
     def _rejoin(self, call: Call, entry: Entry) -> Reply:
-        if asks_for_background(call):  # its writer has yet to learn who runs it
-            entries = (update.entry for update in self.follow(as_reading(call, entry, REJOIN.name), entry))
-            entry = next(each for each in entries if each.background or each.status or each.state != "running")
         reading = as_reading(call, entry, REJOIN.name)
         call.body.clear()  # the outer steps still refer to it
         if entry.background and not call.asked.stream:
             with unreachable_as_503():
                 return polled(reading, self._kept(), entry)
         return _accepted(reading, entry) if _prefers_async(call) else Reader(reading, self.follow(reading, entry))
-
-    def _claim(self, store: AnswerStore, new: Entry) -> Entry:
-        """The answer that has this name, which is `new` unless one is whole or can still become so."""
-        while True:
-            found = store.read(new.name)
-            if found and found.entry.state != "deleted" and found.entry.fingerprint != new.fingerprint:
-                raise CallerError(422, f"This {HEADER} was used for another request.", param=HEADER)
-            is_beyond_help = found and found.has_lapsed and not found.entry.takeovers_left
-            if found and found.entry.state in ("running", "whole") and not is_beyond_help:
-                return found.entry
-            if claimed := store.swap(found.entry if found else None, new):
-                return claimed
 
     def _start(self, writer: Writer, reply: Reply, wants_stream: bool) -> Reply:
         """Starts the writer, and returns the first client's reply. That has no record but the writer's."""
@@ -213,10 +202,6 @@ class Keeper:
         return found.entry
 
 
-def asks_for_background(call: Call) -> bool:
-    return call.client.wire.keeps_state and call.operation is GENERATE and plain(call.body.get("background")) is True
-
-
 def new_entry(call: Call, name: str) -> Entry:
     asked, owner = call.asked, call.owner.name or ""
     model = asked.model[:500]
@@ -239,6 +224,25 @@ def why_not_kept(call: Call, store: AnswerStore | None) -> str | None:
     if call.owner.is_anonymous:
         return "This gateway cannot tell its callers apart, so it keeps nothing for them. Give it `identify`."
     return None if store else "This gateway keeps no answers (server.stored_responses)."
+
+
+def _claim(store: AnswerStore, call: Call, new: Entry) -> Entry:
+    """The answer that has this name, which is `new` unless one is whole or can still become so."""
+    while True:
+        found = store.read(new.name)
+        old = found.entry if found else None
+        if old and old.state != "deleted" and old.fingerprint != new.fingerprint:
+            raise CallerError(422, f"This {HEADER} was used for another request.", param=HEADER)
+        is_beyond_help = found and found.has_lapsed and not found.entry.takeovers_left
+        if not old or old.state not in ("running", "whole") or is_beyond_help:
+            if claimed := store.swap(old, new):
+                return claimed
+        elif not old.is_starting:
+            return old
+        elif call.caller.stop_at() < inf or (call.caller.has_left and call.caller.has_left()):
+            raise Interrupted("The answer has not begun yet.")
+        else:
+            sleep(POLL_SECONDS)  # if its worker dies now, this request takes its place
 
 
 def _with_budget_after_body(call: Call) -> Call:

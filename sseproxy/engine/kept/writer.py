@@ -82,10 +82,11 @@ class Writer:
         """Nobody has stopped it or taken its place."""
         return not self._is_stopped
 
-    def keep_request(self, request: bytes, takeovers: int) -> None:
+    def note_request(self, request: bytes, takeovers: int, stream: bool) -> None:
+        """The request has passed the hook. With no `request`, the answer cannot be taken over."""
         with self._lock:
             self._request = self._without_keys(request)
-            self.amend(takeovers_left=takeovers, request_bytes=len(self._request))
+            self.amend(is_starting=False, takeovers_left=takeovers, request_bytes=len(self._request), stream=stream)
 
     def amend(self, chunks: Iterable[bytes] = (), **fields: Any) -> None:
         """Adds chunks to the log and changes the entry. Both are saved together."""
@@ -139,7 +140,7 @@ class Writer:
             return
         with self._lock:
             self._note_saved(change.entry)
-            self._request = None if change.request else self._request
+            self._request = self._request if change.request is None else None
             self._read_at = max(self._read_at, self._saved_at - unread_seconds)
             self._tell(change.entry)
             if self._is_all_in(change.entry):

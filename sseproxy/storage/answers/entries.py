@@ -34,6 +34,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     revision: str = ""
     state: State = "running"
     writer: str = ""  # the id of the request that holds the lease
+    is_starting: bool = False  # its request has yet to pass the hook, and so cannot be taken over
     takeovers_left: int = 0
     status: int | None = None  # it and the headers come with the first chunk
     headers: dict[str, str] = {}
