@@ -20,7 +20,15 @@ from sseproxy.storage.ledger.totals import ATTRIBUTED_LABELS, BREAKDOWNS, LABELS
 Groups = dict[tuple[str, ...], Totals]
 Facts = dict[str, str | None]  # those without a value are left out
 
+GROUPS = ("day", "key", "model", "provider", "team", "user")
+
 _HEADINGS = [name.removesuffix("_tokens") for name in Totals._fields[:-2]]
+
+
+def checked_group(name: str) -> str:
+    if name in GROUPS or (name.startswith("tag:") and name != "tag:" and name.isprintable()):
+        return name
+    raise ValueError(f"{name!r} is not one of {', '.join(GROUPS)} and tag:NAME.")
 
 
 def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) -> Groups:

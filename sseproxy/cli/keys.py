@@ -1,96 +1,89 @@
-"""`sseproxy keys`: client keys that are made, changed and revoked while the gateway runs."""
+"""`sseproxy keys` and `sseproxy teams`: what is made, changed and revoked while the gateway runs."""
 
-from __future__ import annotations
-
+import getpass
 import json
-import re
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import click
-import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from sseproxy.cli.options import app_config, config_option, config_path
-from sseproxy.config import Config
-from sseproxy.config.keys import Key, key_entry
-from sseproxy.config.loading import outline, unmatched
-from sseproxy.config.schema import ClientKey
-from sseproxy.core.errors import ConfigError
-from sseproxy.storage.keys.store import PREFIX, KeysMarker, KeyStore, StoredKey, digest_of, open_key_store
+from sseproxy.config.keys import Key
+from sseproxy.config.loading import outline
+from sseproxy.core.errors import CallerError, ConfigError
+from sseproxy.storage.keys.manager import KEY_SETTINGS, BadSetting, KeyManager, as_words, settings_from_text
 from sseproxy.storage.location import StoreError, locate
 
 NONE = "none"
 
-_NAME = re.compile(r"\w[\w.@+-]{0,99}")
-_LIMITS = {"requests_per_minute": int, "tokens_per_day": int, "usd_per_day": float, "usd_per_month": float}
-_SETTINGS = (
-    click.option("--models", multiple=True, metavar="PATTERNS", help="The models that it may ask for, between commas."),
+Command = Callable[..., None]
+
+_LIMITS = (
     click.option("--requests-per-minute", metavar="N"),
     click.option("--tokens-per-day", metavar="N"),
     click.option("--usd-per-day", metavar="DOLLARS"),
     click.option("--usd-per-month", metavar="DOLLARS"),
-    click.option("--expires", metavar="DAY|TIME", help="When it stops working, as in 2030-01-31. UTC by default."),
-    click.option("--admin/--no-admin", default=None, help="Whether it may open the status page and /metrics."),
 )
+_SETTINGS = (
+    click.option("--models", multiple=True, metavar="PATTERNS", help="The models that it may ask for, between commas."),
+    *_LIMITS,
+    click.option("--team", metavar="NAME", help="The team whose limits it shares."),
+    click.option("--expires", metavar="DAY|TIME", help="When it stops working, as in 2030-01-31. UTC by default."),
+    click.option("--admin/--no-admin", default=None, help="Whether it may use the pages, /metrics and /admin."),
+)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_SETTINGS):
-        command = option(command)
-    return command
+def _with(options: tuple[Callable[[Command], Command], ...]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
 
 
 @click.group()
 def keys() -> None:
-    """Add, change, revoke and list client keys. A running gateway follows within 2 seconds."""
+    """Add, change, rotate, revoke and list client keys. A running gateway follows within 2 seconds."""
 
 
 @keys.command()
 @click.argument("name")
-@_with_settings
+@_with(_SETTINGS)
 @config_option
 def add(name: str, path: str | None, **flags: Any) -> None:
     """Make a key, and print it. Only its hash is stored."""
-    if not _NAME.fullmatch(name):
-        raise click.UsageError("Name a key with up to 100 letters, digits and . @ + _ -, and begin with no sign.")
-    secret = PREFIX + secrets.token_hex(32)
-    key = StoredKey(digest=digest_of(secret), settings=_changed(ClientKey(key_env=""), flags), created=_now())
-
-    def change(old: StoredKey | None) -> StoredKey:
-        if old and not old.revoked:
-            raise click.ClickException(f"the key {name} exists; change it with `keys set`, or revoke it first")
-        return key
-
-    with _opened(path, name) as (store, config):
-        store.update(name, change)
-    click.echo(secret)
-    click.echo(f"The key {name} cannot be shown again. Its hash is in {store}.", err=True)
-    _warn(Key(name, key.settings), config)
+    with _manager(path) as manager:
+        key, secret = manager.add_key(name, _settings(flags))
+    _show_secret(secret)
+    _warn(manager, key)
 
 
 @keys.command("set")
 @click.argument("name")
-@_with_settings
+@_with(_SETTINGS)
 @config_option
-def set_(name: str, path: str | None, **flags: Any) -> None:
+def set_key(name: str, path: str | None, **flags: Any) -> None:
     """Change a key's settings. The value `none` removes a limit, and settings that are not given stay."""
-    if all(value in (None, ()) for value in flags.values()):
-        raise click.UsageError("Give a setting to change, as in --tokens-per-day 100000.")
+    with _manager(path) as manager:
+        if not (settings := _settings(flags)):
+            raise click.UsageError("Give a setting to change, as in --tokens-per-day 100000.")
+        _warn(manager, manager.change_key(name, settings))
 
-    def change(old: StoredKey | None) -> StoredKey:
-        if (key := _existing(name, old)).revoked:
-            raise click.ClickException(f"the key {name} is revoked; `keys add` makes a new one of that name")
-        return replace(key, settings=_changed(key.settings, flags))
 
-    given = _changed(ClientKey(key_env=""), flags)
-    with _opened(path, name) as (store, config):
-        store.update(name, change)
-    click.echo(f"The key {name} is changed.", err=True)
-    _warn(Key(name, given), config)
+@keys.command()
+@click.argument("name")
+@click.option("--overlap", type=float, default=0, metavar="SECONDS", help="How long the old secret still works.")
+@config_option
+def rotate(name: str, overlap: float, path: str | None) -> None:
+    """Give a key a new secret, and print it. Its settings and its use so far stay."""
+    with _manager(path) as manager:
+        key, secret = manager.rotate_key(name, overlap)
+    _show_secret(secret)
+    _warn(manager, key)
 
 
 @keys.command()
@@ -98,100 +91,113 @@ def set_(name: str, path: str | None, **flags: Any) -> None:
 @config_option
 def revoke(name: str, path: str | None) -> None:
     """Stop a key for good. Answers that are under way go on."""
-
-    def change(old: StoredKey | None) -> StoredKey:
-        key = _existing(name, old)
-        return replace(key, revoked=key.revoked or _now())
-
-    with _opened(path, name) as (store, _):
-        store.update(name, change)
-    click.echo(f"The key {name} is revoked.", err=True)
+    with _manager(path) as manager:
+        manager.revoke_key(name)
 
 
 @keys.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@_json_option
 @config_option
-def list_(path: str | None, as_json: bool) -> None:
+def list_keys(path: str | None, as_json: bool) -> None:
     """Show each key's state and settings, with those under [keys]."""
-    with _opened(path) as (store, config):
-        found = {name: key.as_key(name) for name, key in store.read().items()}
-    found |= {name: Key(name, settings) for name, settings in config.keys.items()}
-    entries = [found[name].described() for name in sorted(found)]
-    click.echo(json.dumps(entries, indent=2) if as_json else _table(entries))
+    with _manager(path) as manager:
+        entries = [key.described() for key in manager.keys().values()]
+    if as_json:
+        click.echo(json.dumps(entries, indent=2))
+        return
+    rows = [
+        (each["name"], each["state"], (each["created"] or "[keys]")[:10], _given({n: each[n] for n in KEY_SETTINGS}))
+        for each in entries
+    ]
+    click.echo(_table(("name", "state", "added", "settings"), rows) or "There are no keys. `keys add NAME` makes one.")
+
+
+@click.group()
+def teams() -> None:
+    """Set, delete and list teams, whose keys and users share limits."""
+
+
+@teams.command("set")
+@click.argument("name")
+@_with(_LIMITS)
+@config_option
+def set_team(name: str, path: str | None, **flags: Any) -> None:
+    """Add a team, or change it. The value `none` removes a limit, and limits that are not given stay."""
+    with _manager(path) as manager:
+        manager.set_team(name, _settings(flags), keep_others=True)
+
+
+@teams.command()
+@click.argument("name")
+@config_option
+def delete(name: str, path: str | None) -> None:
+    """Delete a team that has no keys."""
+    with _manager(path) as manager:
+        manager.delete_team(name)
+
+
+@teams.command("list")
+@_json_option
+@config_option
+def list_teams(path: str | None, as_json: bool) -> None:
+    """Show each team's limits, with those under [teams]."""
+    with _manager(path) as manager:
+        found = {name: asdict(team) for name, team in manager.teams().items()}
+    if as_json:
+        click.echo(json.dumps([{"name": name, **limits} for name, limits in found.items()], indent=2))
+        return
+    rows = [(name, _given(limits)) for name, limits in found.items()]
+    click.echo(_table(("name", "limits"), rows) or "There are no teams. `teams set NAME` makes one.")
 
 
 @contextmanager
-def _opened(path: str | None, changing: str | None = None) -> Iterator[tuple[KeyStore, Config]]:
+def _manager(path: str | None) -> Iterator[KeyManager]:
+    """The manager logs each change, and with no handler that line goes to standard error."""
     try:
-        app = app_config(path)
-        path = "SSEPROXY" if app else config_path(path)
-        config = app or outline(path)
-        if changing in config.keys:
-            raise ConfigError(f"{path}: keys.{changing} is set there; change that file and reload, or use another name")
-        if (ledger := locate(config.server.as_program(), config.folder, config.secrets)) is None:
-            raise ConfigError(f"{path}: server.ledger is false, and keys are stored beside the ledger; set one")
-        with closing(open_key_store(ledger)) as store:
-            yield store, config
-        if changing:
-            KeysMarker(ledger, config.folder).set()
-    except (ConfigError, StoreError) as error:
+        config = app_config(path) or outline(config_path(path))
+        ledger = locate(config.server.as_program(), config.folder, config.secrets)
+        yield KeyManager(config, ledger, f"{_login()} (command line)")
+    except BadSetting as error:
+        raise click.BadParameter(error.problem, param_hint=f"--{error.param}".replace("_", "-")) from None
+    except (CallerError, ConfigError, StoreError) as error:
         raise click.ClickException(str(error)) from None
 
 
-def _warn(key: Key, config: Config) -> None:
-    """Neither is refused: the model may be about to be added, and a past day is a way to pause a key."""
-    for problem in unmatched(key.settings.models, config):
-        click.echo(f"Warning: {problem}", err=True)
-    if key.state == "expired":
-        click.echo("Warning: --expires is in the past, so the key does not work.", err=True)
-
-
-def _existing(name: str, key: StoredKey | None) -> StoredKey:
-    if key is None:
-        raise click.ClickException(f"there is no key named {name!r}; `keys list` shows the names")
-    return key
-
-
-def _changed(settings: ClientKey, flags: dict[str, Any]) -> ClientKey:
-    """Flags are checked by the same rules as a [keys] table."""
-    given = {name: _value(name, value) for name, value in flags.items() if value not in (None, ())}
+def _login() -> str:
     try:
-        return key_entry("", asdict(settings) | given)
-    except ConfigError as error:
-        setting, _, problem = str(error).removeprefix("keys..").partition(": ")
-        raise click.BadParameter(problem, param_hint=_flag(setting)) from None
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "someone"
 
 
-def _value(name: str, value: Any) -> Any:
-    if name == "models":
-        patterns = [pattern.strip() for each in value for pattern in each.split(",") if pattern.strip()]
-        if not patterns:
-            raise click.BadParameter(f"name a model, or write {NONE} for no limit", param_hint=_flag(name))
-        return None if patterns == [NONE] else patterns
-    if value == NONE:
-        return None
-    try:
-        return _LIMITS[name](value) if name in _LIMITS else value
-    except ValueError:
-        kind = "a whole number" if _LIMITS[name] is int else "a number"
-        raise click.BadParameter(f"write {kind} in plain digits, or {NONE}", param_hint=_flag(name)) from None
+def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """An empty flag is refused, since it is what a shell makes of a variable that is not set."""
+    texts = {name: ",".join(value) if name == "models" else value for name, value in flags.items() if value is not None}
+    if not flags.get("models"):
+        texts.pop("models", None)
+    admin = {"admin": texts.pop("admin")} if "admin" in texts else {}
+    for name, text in texts.items():
+        if not text.strip():
+            raise BadSetting(name, f"give a value, or {NONE}")
+    return settings_from_text({name: "" if text == NONE else text for name, text in texts.items()}) | admin
 
 
-def _flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
+def _show_secret(secret: str) -> None:
+    click.echo(secret)
+    click.echo("This secret cannot be shown again. Only its hash is stored.", err=True)
 
 
-def _now() -> datetime:
-    return datetime.now(UTC).replace(microsecond=0)
+def _warn(manager: KeyManager, key: Key) -> None:
+    for warning in manager.warnings(key):
+        click.echo(f"Warning: {warning}", err=True)
 
 
-def _table(entries: list[dict[str, Any]]) -> str:
-    if not entries:
-        return "There are no keys. Make one with: sseproxy keys add NAME"
-    rows = [("name", "state", "added", "settings")]
-    for entry in entries:
-        given = {name: entry[name] for name in ClientKey.__struct_fields__ if entry.get(name) is not None}
-        words = [f"{name}={msgspec.json.encode(value).decode()}" for name, value in given.items() if value is not False]
-        rows.append((entry["name"], entry["state"], (entry["created"] or "[keys]")[:10], " ".join(words) or "-"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def _given(settings: Mapping[str, Any]) -> str:
+    return as_words({name: each for name, each in settings.items() if each is not None and each is not False}) or "-"
+
+
+def _table(headings: tuple[str, ...], rows: list[Any]) -> str:
+    """Empty if there are no rows."""
+    lines = [headings, *rows] if rows else []
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

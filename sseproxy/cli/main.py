@@ -14,6 +14,7 @@ _COMMANDS = {
     "replay": "replay:replay",
     "serve": "serve:serve",
     "show": "reports:show",
+    "teams": "keys:teams",
     "usage": "reports:usage",
     "validate": "validate:validate",
 }

@@ -4,16 +4,11 @@ from datetime import datetime
 
 import click
 
+from sseproxy.accounting import reports
 from sseproxy.cli.options import ledger_config_option, ledger_option, reading
+from sseproxy.storage.ledger.store import find, story_of
 
 _DAY = click.DateTime(["%Y-%m-%d"])
-_GROUPS = ("day", "key", "model", "provider", "user")
-
-
-def _group(name: str) -> str:
-    if name in _GROUPS or (name.startswith("tag:") and name != "tag:" and name.isprintable()):
-        return name
-    raise ValueError(f"{name!r} is not one of {', '.join(_GROUPS)} and tag:NAME.")
 
 
 @click.command()
@@ -21,8 +16,8 @@ def _group(name: str) -> str:
 @ledger_option
 @click.option(
     "--by",
-    type=_group,
-    metavar=f"[{'|'.join(_GROUPS)}|tag:NAME]",
+    type=reports.checked_group,
+    metavar=f"[{'|'.join(reports.GROUPS)}|tag:NAME]",
     multiple=True,
     default=["day"],
     show_default=True,
@@ -42,8 +37,6 @@ def usage(
     as_csv: bool,
 ) -> None:
     """Show tokens, cost and endings from the ledger."""
-    from sseproxy.accounting import reports
-
     first, last = (since or datetime.min).date().isoformat(), (until or datetime.max).date().isoformat()
     if first > last:
         raise click.UsageError("--since is later than --until.")
@@ -69,9 +62,6 @@ def show(request_id: str, config: str | None, ledger: str | None, as_json: bool)
 
     ID is the gateway's request id, the caller's x-request-id, or the id that a provider gave.
     """
-    from sseproxy.accounting import reports
-    from sseproxy.storage.ledger.store import find, story_of
-
     with reading(config, ledger) as source:
         rows = find(source, request_id.strip(), MOST + 1)
         found = [(row, story_of(source, row)) for row in rows[:MOST]]

@@ -9,11 +9,10 @@ import click
 
 from sseproxy.cli.options import DEFAULT_FILE, app_config, config_option, config_path
 from sseproxy.config import Config
-from sseproxy.config.keys import Key
 from sseproxy.config.loading import outline, overlap, unmatched
 from sseproxy.config.tables import nearest
 from sseproxy.core.errors import ConfigError
-from sseproxy.storage.keys.store import open_key_store
+from sseproxy.storage.keys.store import Contents, open_key_store
 from sseproxy.storage.location import StoreError, locate
 
 
@@ -78,13 +77,22 @@ def _on_this_machine(path: str, app: Config | None) -> Iterator[str]:
     elif ledger:
         try:
             with closing(open_key_store(ledger)) as store:
-                yield from _stored_keys([key.as_key(name) for name, key in store.read().items()], config)
+                yield from _stored(store.read(), config)
         except StoreError as error:
             yield f"server.ledger: {error}"
+    else:
+        yield from _stored(Contents({}, {}), config)
 
 
-def _stored_keys(stored: list[Key], config: Config) -> Iterator[str]:
-    for key in stored:
+def _stored(stored: Contents, config: Config) -> Iterator[str]:
+    for name in sorted(stored.teams.keys() & config.teams.keys()):
+        yield f"teams.{name}: hides the stored team of that name; rename it"
+    keys = [key.as_key(name) for name, key in stored.keys.items()]
+    in_use = {key.name: key.settings for key in keys if key.state == "active"} | config.keys
+    for name, settings in in_use.items():
+        if settings.team is not None and settings.team not in config.teams and settings.team not in stored.teams:
+            yield f"the key {name}: its team {settings.team!r} is not defined, so it is refused; add the team"
+    for key in keys:
         if key.state == "active" and key.name in config.keys:
             yield f"keys.{key.name}: hides the stored key of that name; rename it"
         elif key.state == "active":

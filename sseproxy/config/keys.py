@@ -12,6 +12,11 @@ from sseproxy.config.tables import as_table, typed
 from sseproxy.core.errors import ConfigError
 
 
+class Change(Struct, frozen=True):
+    at: datetime
+    by: str
+
+
 class Key(Struct, frozen=True):
     """It holds no secret, and no hash of one."""
 
@@ -19,6 +24,8 @@ class Key(Struct, frozen=True):
     settings: ClientKey
     created: datetime | None = None  # None for a key under [keys]
     revoked: datetime | None = None
+    overlap_ends: datetime | None = None  # until then, a secret that was rotated out still works
+    last_change: Change | None = None
 
     @property
     def state(self) -> Literal["active", "expired", "revoked"]:

@@ -52,7 +52,7 @@ def test_a_redis_hash_of_version_1_opens(on_redis, redis_server):
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("PRAGMA user_version = 2", "upgrade sseproxy"),
+        ("PRAGMA user_version = 3", "upgrade sseproxy"),
         ("PRAGMA application_id = 1", "is not a file of sseproxy's keys"),
         ("UPDATE keys SET json = '{'", "sseproxy.keys.db"),
     ],
@@ -67,7 +67,7 @@ def test_a_file_that_cannot_be_understood_lets_nobody_in_and_is_left_alone(site,
 
 
 def test_a_newer_format_in_redis_is_refused(on_redis, redis_server):
-    redis_server.client().hset("sseproxy:client-keys", ":version", 2)
+    redis_server.client().hset("sseproxy:client-keys", ":version", 3)
     assert "upgrade sseproxy" in on_redis.run("keys add laptop").stderr
 
 

@@ -1,4 +1,4 @@
-"""All client keys of one configuration: those under [keys], and a fresh copy of the stored ones."""
+"""All client keys and teams of one configuration: those in its tables, and a fresh copy of the stored ones."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from pathlib import Path
 
 from sseproxy.config import Config
 from sseproxy.config.keys import Key
+from sseproxy.config.schema import Team
+from sseproxy.core.errors import CallerError, GatewayError
 from sseproxy.core.forks import PerProcess
-from sseproxy.storage.keys.store import PREFIX, KeysMarker, StoredKey, digest_of, open_key_store
-from sseproxy.storage.location import RedisAddress, StoreError, locate
+from sseproxy.storage.keys.store import PREFIX, Contents, KeysMarker, digest_of, open_key_store
+from sseproxy.storage.location import Location, RedisAddress, StoreError, locate
 
 INTERVAL = 0.5  # seconds between looks at the store
 MIN_INTERVAL = 0.05  # however many unknown keys are offered
@@ -22,16 +24,18 @@ log = logging.getLogger("sseproxy")
 
 
 class Directory:
-    """A name under [keys] hides a stored key of that name. A look-up takes the same time with any number of keys."""
+    """A name in the configuration hides a stored one. A look-up takes the same time with any number of keys."""
 
     def __init__(self, config: Config, before: Directory | None = None) -> None:
         """`before` is the directory that a reload replaces."""
         self._by_name = {name: Key(name, settings) for name, settings in config.keys.items()}
         self._by_digest = {digest_of(config.secrets[key.settings.key_env]): key for key in self._by_name.values()}
+        self._teams = config.teams
         self._no_auth = config.server.no_auth
         self._needed: bool = bool(config.keys or (before and before._needed and not self._no_auth))
         ledger = locate(config.server, config.folder, config.secrets)
         self._stored: KeyCache | None = before._stored if before else None
+        self.location: Location = before.location if before else ledger  # a reload does not move the store
         if ledger and not before:
             self._stored = KeyCache(ledger, config.folder)
 
@@ -71,6 +75,30 @@ class Directory:
         stored = self.start()
         return [key for _, key in sorted(((stored.by_name if stored else {}) | self._by_name).items())]
 
+    def teams(self) -> dict[str, Team]:
+        stored = self.start()
+        return (stored.teams if stored else {}) | self._teams
+
+    def limits_of_team(self, name: str) -> Team:
+        """Refuses a team that is not defined, so that neither a slip nor a lost store lifts a budget."""
+        if team := self._teams.get(name):
+            return team
+        if stored := self.start():
+            if name not in stored.teams:
+                stored.refresh_early()
+            if team := stored.teams.get(name):
+                return team
+            if not stored.was_read:
+                raise GatewayError(
+                    503, "The gateway cannot read its stored teams. Its log has the cause.", retry_after=1
+                )
+        raise CallerError(403, f"The team {name!r} is not defined. An admin can add it, also with no limits.")
+
+    def refresh(self) -> None:
+        """After this process has changed the store, so that its next request sees that."""
+        if self._stored:
+            self._stored.refresh(wait=True)
+
     def close(self) -> None:
         if self._stored:
             self._stored.close()
@@ -93,6 +121,7 @@ class KeyCache:
     def __init__(self, ledger: Path | RedisAddress, config_folder: Path) -> None:
         self.by_name: dict[str, Key] = {}
         self.by_digest: dict[str, Key] = {}
+        self.teams: dict[str, Team] = {}
         self.was_read = False
         self.has_had_keys = False
         self.error: str | None = None  # why the last look failed
@@ -117,9 +146,9 @@ class KeyCache:
         if not self.error and time.monotonic() - self._looked_at > MIN_INTERVAL:
             self.refresh()
 
-    def refresh(self) -> None:
+    def refresh(self, *, wait: bool = False) -> None:
         looking = self._looking.get()
-        if looking.acquire(blocking=False):
+        if looking.acquire(blocking=wait):
             try:
                 self._look()
             finally:
@@ -156,14 +185,16 @@ class KeyCache:
             self.was_read, self.error = True, None
         self._looked_at = time.monotonic()
 
-    def _take(self, stored: dict[str, StoredKey]) -> None:
-        if not stored:  # a revoked key stays in the store, so this is a deleted file or an emptied Redis
+    def _take(self, stored: Contents) -> None:
+        if self.has_had_keys and not stored.keys:  # a revoked key stays, so the file was deleted or Redis emptied
             way_out = f"to do without keys, delete {self._marker.find() or 'the store'} and restart"
             raise StoreError(f"{self._store} has lost its keys; restore them or add new ones, or, {way_out}")
-        self.has_had_keys = True
-        self._marker.set()
-        self.by_name = {name: each.as_key(name) for name, each in stored.items()}
-        self.by_digest = {each.digest: self.by_name[name] for name, each in stored.items()}
+        if stored.keys:
+            self.has_had_keys = True
+            self._marker.set()
+        self.teams = stored.teams
+        self.by_name = {name: each.as_key(name) for name, each in stored.keys.items()}
+        self.by_digest = {digest: key for name, each in stored.keys.items() for digest, key in each.by_digest(name)}
 
 
 def _keep_fresh(reference: weakref.ref[KeyCache], stop: threading.Event) -> None:

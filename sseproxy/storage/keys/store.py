@@ -1,26 +1,28 @@
-"""What is stored about a client key, in a SQLite file or in Redis."""
+"""What is stored about client keys and teams, in a SQLite file or in Redis."""
 
 import logging
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from sseproxy.config.keys import Key
-from sseproxy.config.schema import ClientKey
+from sseproxy.config.keys import Change, Key
+from sseproxy.config.schema import ClientKey, Team
 from sseproxy.storage.location import MissingStore, RedisAddress, StoreError, check_version
 from sseproxy.storage.redis import RedisConnection
 from sseproxy.storage.sqlite import Schema, SqliteFile
 
-VERSION = 1  # of the stored format
+VERSION = 2  # of the stored format. Version 1 had no teams and no rotated secrets
 PREFIX = "ssep-"  # lets a secret scanner, or a person, tell what a key is for
+TEAM = ":team:"  # begins the name of a team's entry. No key's name begins with a colon
 READ_TIMEOUT, WRITE_TIMEOUT = 1.0, 10.0  # seconds to wait for a locked file
 
 SCHEMA = Schema(
@@ -36,10 +38,15 @@ SCHEMA = Schema(
     wal=False,  # so that the one file is a whole backup
 )
 
-# One hash holds all, so that Redis cannot lose or restore a part of it. No key's name begins with a colon.
+# One hash holds all, so that Redis cannot lose or restore a part of it.
 HASH, VERSION_FIELD, REVISION_FIELD = "sseproxy:client-keys", ":version", ":revision"
 
 log = logging.getLogger("sseproxy")
+
+
+class OldSecret(Struct, frozen=True):
+    digest: str
+    until: datetime
 
 
 class StoredKey(Struct, kw_only=True, frozen=True):
@@ -47,25 +54,43 @@ class StoredKey(Struct, kw_only=True, frozen=True):
     settings: ClientKey  # with an empty `key_env`
     created: datetime
     revoked: datetime | None = None
+    old_secrets: tuple[OldSecret, ...] = ()  # those that rotations replaced
+    last_change: Change | None = None
 
     def as_key(self, name: str) -> Key:
-        return Key(name, self.settings, self.created, self.revoked)
+        overlap_ends = max((each.until for each in self.old_secrets), default=None)
+        return Key(name, self.settings, self.created, self.revoked, overlap_ends, self.last_change)
+
+    def by_digest(self, name: str) -> Iterator[tuple[str, Key]]:
+        """To an old secret, the key is one that expires when the overlap ends."""
+        key = self.as_key(name)
+        yield self.digest, key
+        for old in self.old_secrets:
+            expires = min(old.until, self.settings.expires or old.until)
+            yield old.digest, replace(key, settings=replace(self.settings, expires=expires))
 
 
-Change = Callable[[StoredKey | None], StoredKey]
+class Contents(NamedTuple):
+    keys: dict[str, StoredKey]
+    teams: dict[str, Team]
+
+    def entries(self) -> dict[str, StoredKey | Team]:
+        return {**self.keys, **{TEAM + name: team for name, team in self.teams.items()}}
+
+
+Edit = Callable[[Contents], None]
 
 
 class KeyStore(Protocol):
     """Each method connects if it has to, and fails only with `StoreError`."""
 
     def revision(self) -> str | None:
-        """A text that each change replaces. None if no key was ever stored."""
+        """A text that each change replaces. None if nothing was ever stored."""
 
-    def read(self) -> dict[str, StoredKey]:
-        """By name."""
+    def read(self) -> Contents: ...
 
-    def update(self, name: str, change: Change) -> None:
-        """Replace one key, with no other change in between. If `change` raises, nothing is stored."""
+    def update(self, edit: Edit) -> Contents:
+        """Stores and returns what `edit` makes of the contents, with no other change in between, unless it raises."""
 
     def close(self) -> None: ...
 
@@ -123,20 +148,22 @@ class SqliteKeys:
     def revision(self) -> str | None:
         return next((value for (value,) in self._select("SELECT value FROM revision")), None)
 
-    def read(self) -> dict[str, StoredKey]:
-        return {name: _decode(self, text) for name, text in self._select("SELECT name, json FROM keys")}
+    def read(self) -> Contents:
+        return _decode(self, self._select("SELECT name, json FROM keys"))
 
-    def update(self, name: str, change: Change) -> None:
+    def update(self, edit: Edit) -> Contents:
         with closing(self._writer), self._writer.transaction() as db:
-            found = db.execute("SELECT json FROM keys WHERE name = ?", [name]).fetchone()
-            key = change(_decode(self, found[0]) if found else None)
-            db.execute("REPLACE INTO keys VALUES (?, ?)", [name, msgspec.json.encode(key).decode()])
+            contents = _decode(self, db.execute("SELECT name, json FROM keys").fetchall())
+            written, removed = _apply(edit, contents)
+            db.executemany("REPLACE INTO keys VALUES (?, ?)", written.items())
+            db.executemany("DELETE FROM keys WHERE name = ?", [[name] for name in removed])
             db.execute("UPDATE revision SET value = ?", [os.urandom(8).hex()])
+        return contents
 
     def close(self) -> None:
         """No file stays open between calls."""
 
-    def _select(self, query: str) -> list[tuple[str, ...]]:
+    def _select(self, query: str) -> list[Any]:
         try:
             with closing(self._reader), self._reader.opened() as db:
                 return db.execute(query).fetchall()
@@ -156,35 +183,54 @@ class RedisKeys:
 
     def revision(self) -> str | None:
         with self._connection.opened() as server:
-            return self._field(server, REVISION_FIELD)
+            version, revision = server.hmget(HASH, VERSION_FIELD, REVISION_FIELD)
+        check_version(self._address, int(version or VERSION), VERSION)
+        return None if revision is None else str(revision)
 
-    def read(self) -> dict[str, StoredKey]:
+    def read(self) -> Contents:
         with self._connection.opened() as server:
-            fields = server.hgetall(HASH)
-            check_version(self._address, int(fields.get(VERSION_FIELD, VERSION)), VERSION)
-            return {name: _decode(self, text) for name, text in fields.items() if not name.startswith(":")}
+            return self._contents(server)
 
-    def update(self, name: str, change: Change) -> None:
-        def attempt(pipeline: Any) -> None:
-            found = self._field(pipeline, name)
-            key = msgspec.json.encode(change(_decode(self, found) if found else None))
+    def update(self, edit: Edit) -> Contents:
+        def attempt(pipeline: Any) -> Contents:
+            contents = self._contents(pipeline)
+            written, removed = _apply(edit, contents)
             pipeline.multi()
-            pipeline.hset(HASH, mapping={name: key, VERSION_FIELD: VERSION, REVISION_FIELD: os.urandom(8).hex()})
+            pipeline.hset(HASH, mapping={**written, VERSION_FIELD: VERSION, REVISION_FIELD: os.urandom(8).hex()})
+            if removed:
+                pipeline.hdel(HASH, *removed)
+            return contents
 
         with self._connection.opened() as server:
-            server.transaction(attempt, HASH)
+            contents: Contents = server.transaction(attempt, HASH, value_from_callable=True)
+        return contents
 
     def close(self) -> None:
         self._connection.close()
 
-    def _field(self, server: Any, name: str) -> str | None:
-        version, value = server.hmget(HASH, VERSION_FIELD, name)
-        check_version(self._address, int(version or VERSION), VERSION)
-        return None if value is None else str(value)
+    def _contents(self, server: Any) -> Contents:
+        fields = server.hgetall(HASH)
+        check_version(self._address, int(fields.get(VERSION_FIELD, VERSION)), VERSION)
+        return _decode(self, fields.items())
 
 
-def _decode(store: KeyStore, text: str) -> StoredKey:
+def _decode(store: KeyStore, entries: Iterable[tuple[str, str]]) -> Contents:
+    contents = Contents({}, {})
     try:
-        return msgspec.json.decode(text, type=StoredKey)
+        for name, text in entries:
+            if name.startswith(TEAM):
+                contents.teams[name.removeprefix(TEAM)] = msgspec.json.decode(text, type=Team)
+            elif not name.startswith(":"):
+                contents.keys[name] = msgspec.json.decode(text, type=StoredKey)
     except msgspec.DecodeError as error:
         raise StoreError(f"{store}: {error}") from None
+    return contents
+
+
+def _apply(edit: Edit, contents: Contents) -> tuple[dict[str, str], set[str]]:
+    """Returns the entries to write, as JSON, and the names of those to remove."""
+    before = contents.entries()
+    edit(contents)
+    after = contents.entries()
+    written = {name: msgspec.json.encode(each).decode() for name, each in after.items() if each != before.get(name)}
+    return written, before.keys() - after.keys()
