@@ -19,6 +19,8 @@ from sseproxy.config.tables import as_table, nearest, read_text, refuse_unknown,
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.profile import matches
 
+IN_VARIABLE = "$SSEPROXY_CONFIG"  # stands for a file in the current folder, when that variable holds the TOML itself
+
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
@@ -70,9 +72,16 @@ def outline(path: str | None) -> Config:
         return config
 
 
+def path_from_variable() -> str | None:
+    """The path that $SSEPROXY_CONFIG holds, or `IN_VARIABLE`. Errors repeat a path, so TOML must not pass as one."""
+    value = os.environ.get("SSEPROXY_CONFIG")
+    is_toml = value and re.search("[=\n]", value) and not os.path.exists(value)  # noqa: PTH110 (Path would raise)
+    return IN_VARIABLE if is_toml else value or None
+
+
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(Path(path)))
+        return tomllib.loads(os.environ.get("SSEPROXY_CONFIG", "") if path == IN_VARIABLE else read_text(Path(path)))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"is not valid TOML: {error}") from None
     except RecursionError:

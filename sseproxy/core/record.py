@@ -36,6 +36,7 @@ class Attempt(Struct, kw_only=True):
     model: str
     key: str | None = None  # the name of the key's variable, never its value
     status: int | None = None  # the HTTP status, or the one that the failure stands for
+    sent_status: int | None = None  # the provider's own, or 0 if it sent none. None in a row of an earlier release
     ending: Ending = "abandoned"
     error: str | None = None
     flaw: Flaw | None = None  # why its complete answer was of no use

@@ -100,6 +100,7 @@ def _attempt(outcome: Outcome, target: Target, call: Call) -> Attempt:
         model=target.model,
         key=target.key_name,
         status=error.status if error and not outcome.flaw else outcome.status,
+        sent_status=outcome.status or 0,
         ending=outcome.ending,
         error=error.message[:MAX_RECORDED_TEXT]
         if error

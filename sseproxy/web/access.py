@@ -10,6 +10,7 @@ from enum import Enum, auto
 from ipaddress import ip_address
 
 import msgspec
+from msgspec.structs import replace
 from werkzeug import Request
 
 from sseproxy.config import Config
@@ -65,6 +66,7 @@ class User:
         usd_per_month: float | None = None,
         expires: date | str | None = None,
         admin: bool = False,
+        team: str | None = None,
     ) -> None:
         self.name = str(name)
         if name is None or as_id(self.name[:MAX_NAME]) != self.name:  # trimming it could make two users one
@@ -78,6 +80,7 @@ class User:
             "usd_per_month": usd_per_month,
             "expires": expires and moment(expires),
             "admin": admin,
+            "team": team,
         }
         self._key = Key(f"user:{self.name}", msgspec.convert(settings, ClientKey))
 
@@ -128,6 +131,8 @@ class Access:
                 owner = self._keyless_owner(given, in_view)
             if who is Who.ADMIN and not owner.settings.admin:
                 raise _no_admin(owner)
+            if who is Who.OWNER and (team := owner.settings.team) is not None:  # an admin can still add its own team
+                owner = replace(owner, team_limits=self.keys.limits_of_team(team))
         except ApiError as refusal:
             return owner, refusal.with_traceback(None)
         return owner, None
@@ -184,7 +189,7 @@ class Access:
         environ = request.environ
         host_is_local = is_loopback(_host_name(environ.get("HTTP_HOST", "")))
         # Any site can point its own name at this machine, so only a page at a loopback name counts as our own.
-        is_own_page = host_is_local and _is_same_origin(request)
+        is_own_page = host_is_local and is_same_origin(request)
         if "HTTP_ORIGIN" in environ and not (is_own_page or self.allowed_origin(request)):
             raise _foreign_page()
         is_local = host_is_local and is_loopback(environ.get("REMOTE_ADDR") or "localhost")
@@ -196,7 +201,7 @@ class Access:
     def _check_origin_of_user(self, request: Request) -> None:
         """`identify` may have read a cookie, which a browser also sends for another site's page."""
         origin = request.environ.get("HTTP_ORIGIN")
-        if origin is not None and not (_is_same_origin(request) or self.allows_cookies_from(origin)):
+        if origin is not None and not (is_same_origin(request) or self.allows_cookies_from(origin)):
             raise _foreign_page()
 
 
@@ -222,7 +227,7 @@ def _host_name(host: str) -> str:
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
-def _is_same_origin(request: Request) -> bool:
+def is_same_origin(request: Request) -> bool:
     """A proxy may have changed `Host`, but only the browser sets `Sec-Fetch-Site`."""
     environ = request.environ
     if site := environ.get("HTTP_SEC_FETCH_SITE"):

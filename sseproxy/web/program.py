@@ -5,6 +5,7 @@ import os
 import time
 
 from sseproxy.config import Config
+from sseproxy.config.loading import path_from_variable
 from sseproxy.core.errors import ConfigError
 from sseproxy.monitoring.log import take_over, to_stderr
 from sseproxy.server.folder import shared_folder
@@ -73,8 +74,8 @@ class Program(Gateway):
 
 
 def create_app(path: str | os.PathLike[str] | None = None) -> Gateway:
-    """The WSGI app for a configuration file, by default the one that $SSEPROXY_CONFIG names."""
-    if not (path := path or os.environ.get("SSEPROXY_CONFIG")):
+    """The WSGI app for a configuration file, by default the one that $SSEPROXY_CONFIG names or holds."""
+    if not (path := path or path_from_variable()):
         raise ConfigError("no configuration: pass the path of a TOML file, or set SSEPROXY_CONFIG to it")
     app = Program(Config.from_file(path))
     app.say_what_is_kept()

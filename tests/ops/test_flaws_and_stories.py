@@ -83,7 +83,7 @@ def test_any_request_tells_the_whole_story(operations, location, monkeypatch, as
     for text in text_of(page, "answer"), run(location, asked).output:
         told = ["team began it at paid/m", "rejoined", "team took over at paid/other", "team got it from the cache"]
         assert sorted(told, key=text.index) == told
-        assert text.count("from the cache") == 1 and "it cost $0.2000" in text
+        assert text.count("from the cache") == 1 and "it cost $0.20" in text
     [story] = [each["kept_answer"] for each in json.loads(run(location, asked, "--json").output)]
     assert (story["id"], story["usd"], len(story["requests"])) == ("first", 0.2, 4)
 
@@ -92,7 +92,7 @@ def test_an_answer_is_found_although_its_first_request_has_no_row(operations, lo
     ops = operations(location)
     ops.record(reader("generate", 1, attempts=[attempt("paid")]))
     for text in text_of(request_page(site_of(ops), "first")[0], "answer"), run(location, "first").output:
-        assert "has no row" in text and "it cost >$0.1000" in text
+        assert "has no row" in text and "it cost >$0.10" in text
 
 
 def test_many_readers_hide_no_cost(operations, location, monkeypatch):
@@ -104,4 +104,4 @@ def test_many_readers_hide_no_cost(operations, location, monkeypatch):
         ops.record(reader("cached", number))
     ops.flush()
     text = run(location, "first").output
-    assert text.count("from the cache") == 3 and "More requests" in text and "it cost $0.2000" in text
+    assert text.count("from the cache") == 3 and "More requests" in text and "it cost $0.20" in text

@@ -53,7 +53,7 @@ def test_the_overview_shows_providers_budgets_and_models(operations, location):
     assert re.search(r"openai degraded 0 of 1 answered, .* ago x: Reset \(502\) 1 0 1 1 ", providers)
     assert re.search("paid healthy 2 of 2 answered, .* ago 2 1 0 0 ", providers)
     assert "deepseek idle" in providers
-    assert "team active $0.2030 of $5.00 this month 3 360 >$0.2000" in text_of(page, "keys")
+    assert "team active $0.20 of $5.00 this month 3 360 >$0.20" in text_of(page, "keys")
     assert "unpriced/m 1 120 unknown" in text_of(page, "models")
     assert made_up_key("TEAM_KEY") not in page
 
@@ -67,7 +67,7 @@ def test_keys_and_providers_are_shown_before_the_first_request(operations, locat
 def test_an_unknown_cost_is_not_zero_in_a_budget(operations):
     ops = operations(False, usd_per_month=5, usd_per_day=1)
     ops.record(record(provider="unpriced"))
-    assert "$0.0030 of $5.00 this month $0.0030 of $1.00 today" in text_of(status_page(ops), "keys")
+    assert "$0.003 of $5.00 this month $0.003 of $1.00 today" in text_of(status_page(ops), "keys")
 
 
 def test_nor_for_a_json_answer_that_was_cut(provider, embed):

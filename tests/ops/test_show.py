@@ -56,8 +56,8 @@ Request own
   caller's id      ticket-5
   time             3.00 s, first output after 0.20 s
   tokens           100 input, 20 output
-  cost             >$0.1000
-  budgets charged  280 tokens and $0.3000
+  cost             >$0.10
+  budgets charged  280 tokens and $0.30
 Attempt 1: paid/a
   ending           failed, status 502, and the next attempt took over
   error            It broke off.
@@ -71,7 +71,7 @@ Attempt 2: paid/b
   provider's id    req_2
   time             2.00 s, from 1.00 s into the request
   tokens           100 input, 20 output
-  cost             $0.1000
+  cost             $0.10
 """
     )
     [found] = json.loads(run(location, name, "--json").output)

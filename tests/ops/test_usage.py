@@ -161,4 +161,4 @@ def test_each_attempt_is_billed_to_its_own_provider(operations, location):
         ["paid", 0, 100, 0.1, 0],
         ["unpriced", 1, 7, None, 1],
     ]
-    assert ">$0.1000" in run("--ledger", location).output
+    assert ">$0.10" in run("--ledger", location).output

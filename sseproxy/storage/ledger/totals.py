@@ -235,5 +235,8 @@ def dollars(usd: float | None, unpriced: int = 0) -> str:
     """An unknown cost is never shown as zero, nor a part as the whole."""
     if usd is None or (unpriced and not usd):
         return "unknown"
-    digits = 2 if usd >= 1 or not usd else 4 if usd >= 0.001 else 6
-    return f"{'>' if unpriced else ''}${usd:,.{digits}f}"
+    amount = f"{usd:,.2f}"
+    if 0 < usd < 0.1:  # cents would hide most of it, so it gets two significant digits
+        rounded = float(f"{usd:.2g}")
+        amount = f"{rounded:.9f}".rstrip("0").ljust(len(amount), "0")
+    return f"{'>' if unpriced else ''}${amount}"
