@@ -161,6 +161,9 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
     providers = {name: provider_entry(name, table) for name, table in entries("providers")}
     if not providers:
         raise ConfigError("providers: none is defined; add a [providers.NAME] table with format and base_url")
+    for name, _ in entries("keys"):
+        if name.startswith("user:") or name == "(program)":
+            raise ConfigError(f"keys.{name}: this name is for the program's own users and calls; choose another")
     return Config(
         server=typed(tables.get("server", {}), Server, "server"),
         providers=providers,

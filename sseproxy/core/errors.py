@@ -62,6 +62,11 @@ class GatewayError(ApiError):
     """The gateway is at fault, full or stopping, which says nothing about the target."""
 
 
+def needs_extra(extra: str) -> str:
+    """The advice names no package, since `sseproxy` on a package index is somebody else's."""
+    return f"needs the `{extra}` extra; in your clone of sseproxy, run pip install '.[{extra}]'"
+
+
 def bad_request(field: str, problem: str) -> CallerError:
     return CallerError(400, f"`{field}` {problem}", param=field)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from sseproxy.config import Config
-from sseproxy.core.errors import ConfigError
+from sseproxy.core.errors import ConfigError, needs_extra
 from sseproxy.core.record import Record
 from sseproxy.monitoring.spool import EXIT_WAIT, Spool
 
@@ -45,7 +45,5 @@ def _spool_to(endpoint: str, config: Config) -> Spool[_Traced]:
     try:
         from sseproxy.monitoring.spans import THREAD_NAME, Collector
     except ImportError:
-        raise ConfigError(
-            "server.otlp_endpoint: traces need a further package; run pip install 'sseproxy[otel]'"
-        ) from None
+        raise ConfigError(f"server.otlp_endpoint: this {needs_extra('otel')}") from None
     return Spool(Collector(endpoint, config).send, limit=MAX_WAITING, pause=PAUSE, thread_name=THREAD_NAME)

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from sseproxy.config import Config
 from sseproxy.config.schema import Provider
-from sseproxy.core.errors import ConfigError, ProviderError, worth_hiding
+from sseproxy.core.errors import ConfigError, ProviderError, needs_extra, worth_hiding
 from sseproxy.providers.endpoints import ENDPOINTS, BedrockEndpoint, Endpoint
 
 Headers = dict[str, str]
@@ -263,7 +263,7 @@ def require(module: str, extra: str, setting: str) -> None:
     """Raises if an extra is missing. It does not import the library, since these are slow to load."""
     if not (find_spec(module.partition(".")[0]) and find_spec(module)):
         library = module.replace(".", "-")
-        raise ConfigError(f"{setting}: {library} is not installed; install sseproxy with its `{extra}` extra")
+        raise ConfigError(f"{setting}: {library} is not installed, so this {needs_extra(extra)}")
 
 
 def _digest(pieces: Iterable[bytes]) -> str:

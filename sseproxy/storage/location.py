@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sseproxy.config.schema import DEFAULT_LEDGER, Server
-from sseproxy.core.errors import ConfigError
+from sseproxy.core.errors import ConfigError, needs_extra
 
 _REDIS_URL = re.compile(r"rediss?://([\w.-]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?", re.ASCII)
 
@@ -57,7 +57,7 @@ def locate_setting(
             " in ledger_password_env"
         )
     if not find_spec("redis"):
-        raise ConfigError(f"server.{name}: Redis needs a further package; run pip install 'sseproxy[redis]'")
+        raise ConfigError(f"server.{name}: Redis {needs_extra('redis')}")
     ca_file = str(folder / server.ca_file) if server.ca_file and setting.startswith("rediss:") else None
     return RedisAddress(setting, secrets.get(server.ledger_password_env or ""), ca_file)
 

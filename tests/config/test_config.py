@@ -133,3 +133,9 @@ def test_serve_says_why_it_does_not_start(tmp_path, flags, message):
     assert done.returncode != 0
     assert message in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["user:ada", "(program)"])
+def test_a_key_cannot_take_another_kind_of_owners_name(name):
+    with pytest.raises(ConfigError, match="choose another"):
+        Config.from_dict({"providers": {"ollama": {}}, "keys": {name: {"key_env": "TEAM_KEY"}}})

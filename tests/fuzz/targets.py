@@ -135,7 +135,7 @@ def form(data):
 
 
 def _form_fields(body, content_type, upload):
-    return read_form(Request.from_values(data=body, content_type=content_type), Server(), upload)
+    return read_form(Request.from_values(data=body, content_type=content_type), Server(), upload, lambda size: None)
 
 
 def _check_ending(client, written, failed):

@@ -240,7 +240,7 @@ def test_a_silent_collector_is_given_up_on(single, receiver, monkeypatch, caplog
     [
         ("collector:4317", "write http"),
         ("http://me:secret@127.0.0.1", "write http"),
-        ("http://127.0.0.1:4318", r"pip install 'sseproxy\[otel\]'"),
+        ("http://127.0.0.1:4318", r"pip install '\.\[otel\]'"),
     ],
 )
 def test_what_cannot_work_stops_the_start(monkeypatch, endpoint, advice):

@@ -116,7 +116,6 @@ def test_an_unknown_field_of_any_object_is_listed(client):
         ("anthropic", "compaction", {"type": "summarize"}),
         ("anthropic", "inference_geo", "us"),
         ("gemini", "continuationToken", "dA=="),
-        ("gemini", "safetySettings", [{"threshold": "BLOCK_LOW_AND_ABOVE"}]),
         ("openai", "guided_regex", "a+"),
     ],
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sseproxy.core.errors import ConfigError
+from sseproxy.core.errors import ConfigError, needs_extra
 from sseproxy.core.jsontext import Json
 
 _NESTED_TABLES = ("providers", "keys", "prices")
@@ -17,7 +17,7 @@ _NESTED_TABLES = ("providers", "keys", "prices")
 def import_litellm(file: Path) -> None:
     """Print a LiteLLM config.yaml as TOML. What has no counterpart is listed on standard error."""
     if not (find_spec("yaml") and find_spec("tomlkit")):
-        raise click.ClickException("this needs a further package; run pip install 'sseproxy[litellm]'")
+        raise click.ClickException(f"this {needs_extra('litellm')}")
     from sseproxy.cli.litellm.models import convert
     from sseproxy.cli.litellm.reader import ConfigReader
 

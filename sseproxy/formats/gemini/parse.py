@@ -25,7 +25,6 @@ from sseproxy.formats.reading import (
 
 _MODES = {"AUTO": "auto", "VALIDATED": "auto", "MODE_UNSPECIFIED": "auto", "ANY": "required", "NONE": "none"}
 _SEARCHES = ("googleSearch", "googleSearchRetrieval", "enterpriseWebSearch")
-_FILTERS = ("BLOCK_LOW_AND_ABOVE", "BLOCK_MEDIUM_AND_ABOVE")  # stricter than a provider is by itself
 _STORED = "https://generativelanguage.googleapis.com/"
 
 
@@ -140,8 +139,6 @@ def parse(fields: Json) -> Request:
     config = body.generation_config or _Generation()
     settings = new_request(data.get("generationConfig") or {}, config)
     request.sampling, request.dropped = settings.sampling, settings.dropped + request.dropped
-    if any(threshold in as_text(data.get("safetySettings")) for threshold in _FILTERS):
-        raise untranslatable("safetySettings", "a stricter filter")
     history = _History(request)
     system = body.system_instruction
     add_system(request, [Text(text=system)] if isinstance(system, str) else history.parts(system, "systemInstruction"))
