@@ -43,6 +43,7 @@ class Attempt(Struct, kw_only=True):
     seconds: float = 0
     after_seconds: float = 0  # from the request's start to this call's
     first_output_seconds: float | None = None  # from the call's start; None if the provider gave none
+    silent_seconds: float = 0  # if it was abandoned: for how long its provider had been silent then
     request_id: str | None = None  # the provider's
     resumed: bool = False  # it broke off after output, and a further attempt took over
     tokens: Tokens | None = None

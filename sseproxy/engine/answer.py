@@ -120,6 +120,9 @@ class Answer(Reply):
         else:
             yield from self.stream.fail(error)
 
+    def _with_attempts_so_far(self, record: Record) -> Record:
+        return with_outcomes(record, [pump.so_far() for pump in self._pumps], self.call)
+
     def _completed(self, record: Record) -> Record:
         for pump in self._pumps:
             pump.close()

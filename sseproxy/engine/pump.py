@@ -6,6 +6,7 @@ from math import inf
 from time import monotonic
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ApiError, CallerError, GatewayError, ProviderError, bad_answer
@@ -45,6 +46,8 @@ class Pump:
         self.heard_by_client_at = self._began = monotonic()
         self._first_output_at: float | None = None
         self._ended_at: float | None = None
+        self._waiting_since = 0.0  # for the provider; 0 while the wait is for the client
+        self._last_silence = 0.0
         self.resumed_by: str | None = None
 
     def run(self, silent_since: float, final: bool) -> Iterator[bytes]:
@@ -62,7 +65,10 @@ class Pump:
         while gate.state in TABLE:
             if now >= look_at:
                 look_at = self._look_around(now)
+            self._waiting_since = self._waiting_since or now
             pieces = reader.take(min(deadline, look_at, self.heard_by_client_at + keepalive) - now)
+            if pieces:
+                self._waiting_since = 0
             if reader.status and reader.status >= 300 and gate.running:
                 gate.refuse(self._http_error(reader.status, pieces))
                 return
@@ -122,13 +128,19 @@ class Pump:
             began=self._began,
             first_output_seconds=output_at and output_at - self._began,
             seconds=ended_at - self._began,
+            silent_seconds=self._silence(),
             resumed_by=self.resumed_by,
         )
+
+    def so_far(self) -> Outcome:
+        """For another thread. Until the attempt is closed, its error may still hold a key."""
+        return self.outcome() if self._ended_at else replace(self.outcome(), error=None)
 
     def close(self) -> None:
         """A client may leave at the finish reason, but its usage is still read. After the end, a little more is read,
         so that the connection can serve again and the gate notes what else came.
         """
+        self._last_silence = self._silence()
         self._ended_at = self._ended_at or monotonic()
         try:
             if self.gate.state is FINISHING:
@@ -147,6 +159,14 @@ class Pump:
             gate.close(self.reader.failure)
         elif gate.running:
             self._cut_off(_no_output() if gate.state is WAITING else fell_silent())
+
+    def _silence(self) -> float:
+        if self._ended_at:
+            return self._last_silence
+        if not self._first_output_at:
+            return monotonic() - self._began
+        since = self._waiting_since
+        return monotonic() - max(since, self.reader.heard_at) if since else 0
 
     def _is_complete(self) -> bool:
         return self.gate.state is DONE or (isinstance(self.gate.error, Flawed) and self.gate.error.is_complete)

@@ -34,6 +34,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     began: float  # on the monotonic clock
     first_output_seconds: float | None
     seconds: float
+    silent_seconds: float
     resumed_by: str | None  # the repair, if a further attempt followed
 
     @property
@@ -109,6 +110,7 @@ def _attempt(outcome: Outcome, target: Target, call: Call) -> Attempt:
         seconds=outcome.seconds,
         after_seconds=outcome.began - call.began,
         first_output_seconds=outcome.first_output_seconds,
+        silent_seconds=outcome.silent_seconds if outcome.ending == "abandoned" else 0,
         request_id=request_id,
         resumed=outcome.resumed_by not in (None, ASKED_AGAIN) and outcome.first_output_seconds is not None,
         tokens=outcome.tokens,

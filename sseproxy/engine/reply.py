@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 from math import ceil
 
@@ -78,6 +78,10 @@ class Reply:
             self.linger = None
         self._clean_up(self.record)
 
+    def so_far(self) -> Record:
+        """What its record would be if it ended now. Another thread may ask."""
+        return reduce(without_key, self.call.caller.keys, self._with_attempts_so_far(self._own_record()))
+
     def _clean_up(self, record: Record) -> None:
         try:
             if self.linger:
@@ -140,6 +144,9 @@ class Reply:
         if not self.call.caller.has_left:  # a server that hides the socket may be slow to call close, or never do so
             self.close()
         yield from ()
+
+    def _with_attempts_so_far(self, record: Record) -> Record:
+        return record
 
     def _completed(self, record: Record) -> Record:
         """Frees what the reply holds, and adds to the record what only that shows."""

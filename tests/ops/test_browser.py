@@ -107,6 +107,7 @@ class Site:
 def site(provider, tmp_path, monkeypatch):
     monkeypatch.setattr("sseproxy.routing.cooldowns.FIRST_DELAY", 0.001)
     monkeypatch.setattr("sseproxy.routing.cooldowns.LONGEST_DELAY", 0.001)
+    monkeypatch.setattr("sseproxy.monitoring.health.SHORTEST_SILENCE", 0.25)
     tables = {
         "server": {"ledger": str(tmp_path / "ledger.db")},
         "providers": {"main": provider.table("openai"), "spare": provider.table("openai")},
