@@ -20,6 +20,7 @@ from sseproxy.storage.ledger.totals import ATTRIBUTED_LABELS, BREAKDOWNS, LABELS
 Groups = dict[tuple[str, ...], Totals]
 Facts = dict[str, str | None]  # those without a value are left out
 
+ESTIMATE = "~"
 GROUPS = ("day", "key", "model", "provider", "team", "user")
 
 _HEADINGS = [name.removesuffix("_tokens") for name in Totals._fields[:-2]]
@@ -128,17 +129,20 @@ def request_as_text(row: Row, story: Story | None = None) -> str:
 
 
 def requests_as_json(found: Sequence[tuple[Row, Story | None]]) -> str:
-    entries = [_fields(row) | {"kept_answer": story and _story_fields(story)} for row, story in found]
-    return msgspec.json.format(msgspec.json.encode(entries)).decode()
+    return msgspec.json.format(msgspec.json.encode([request_entry(*each) for each in found])).decode()
 
 
-def _fields(row: Row) -> dict[str, Any]:
+def request_entry(row: Row, story: Story | None) -> dict[str, Any]:
+    return request_fields(row) | {"kept_answer": story and _story_fields(story)}
+
+
+def request_fields(row: Row) -> dict[str, Any]:
     return asdict(row) | {"charged": row.charged and asdict(row.charged), "charged_usd": row.charged_usd}
 
 
 def _story_fields(story: Story) -> dict[str, Any]:
     usd = None if story.unpriced else story.usd
-    requests = [_fields(row) for row in story.rows]
+    requests = [request_fields(row) for row in story.rows]
     return {
         "id": story.answer_id,
         "usd": usd,
@@ -153,11 +157,9 @@ def _of_story(story: Story) -> str:
     if story.lacks_first:
         lines.append("  The request that began it has no row: it is still running, or its worker was killed.")
     for row in story.rows:
-        target = (
-            f" at {row.provider}/{row.provider_model}, {dollars(row.known_usd, row.unpriced)}" if row.attempts else ""
-        )
+        target = f" at {row.provider}/{row.provider_model}, {cost_of(row)}" if row.attempts else ""
         lines.append(
-            f"  {_clock(row.started_at)}  {row.id}  {row.key or 'a caller'} {story.role(row)}{target}: {row.ending}"
+            f"  {clock(row.started_at)}  {row.id}  {row.key or 'a caller'} {story.role(row)}{target}: {row.ending}"
         )
     if story.is_cut:
         lines.append("  More requests read it. These are the newest.")
@@ -167,15 +169,54 @@ def _of_story(story: Story) -> str:
     return "\n".join(lines)
 
 
-def _clock(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
+def clock(moment: float) -> str:
+    """In UTC."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(moment))
+
+
+def cost_of(row: Row) -> str:
+    """The rates of `unpriced` are high on purpose, so what budgets were charged at them is no estimate of the cost."""
+    if row.unpriced and row.charged and row.charged.usd > row.known_usd and not row.charged.unpriced_usd:
+        return ESTIMATE + dollars(row.charged.usd)
+    return dollars(row.known_usd, row.unpriced)
+
+
+def cost_of_attempt(attempt: Attempt, row: Row) -> str:
+    """A row has one charge for all its attempts, so those that lack their usage share an estimate."""
+    if not (lacks_usage(attempt) and cost_of(row).startswith(ESTIMATE)):
+        return dollars(attempt.usd, lacks_usage(attempt))
+    estimate = ESTIMATE + dollars(
+        row.charged_usd - sum(each.usd or 0 for each in row.attempts if not lacks_usage(each))
+    )
+    return estimate if sum(map(lacks_usage, row.attempts)) == 1 else f"part of {estimate}"
+
+
+def status_of(attempt: Attempt) -> str | None:
+    """The one that the provider sent. An old row has only the status that a failure stood for."""
+    if attempt.sent_status is None:
+        return str(attempt.status) if attempt.status and attempt.status not in (502, 504) else None
+    return str(attempt.sent_status or "none")
+
+
+def sequel_of(attempt: Attempt, row: Row) -> str | None:
+    """What came of an attempt that did not reach its end."""
+    later = row.attempts[next(number for number, each in enumerate(row.attempts, 1) if each is attempt) :]
+    if attempt.resumed and later:
+        heir = next((each for each in later if each.first_output_seconds is not None), later[-1])
+        if heir.first_output_seconds is None and heir.ending in ("failed", "abandoned"):
+            return f"It broke off after output, and {heir.target} was asked for the rest."
+        verb = "restarted" if "restarted" in row.repairs and "continued" not in row.repairs else "continued"
+        return f"It broke off after output, and {heir.target} {verb} the answer."
+    if attempt.ending == "abandoned":
+        return "The client left before it ended." if row.ending == "abandoned" else "The gateway stopped it."
+    return None
 
 
 def _of_request(row: Row) -> Facts:
     first_output = "" if row.first_output_seconds is None else f", first output after {row.first_output_seconds:.2f} s"
     estimated = row.charged if row.unpriced else None
     return {
-        "started": _clock(row.started_at),
+        "started": f"{clock(row.started_at)} UTC",
         "ending": f"{row.ending}, status {row.status}" + (", answered by the gateway" if row.local else ""),
         "error": row.error,
         "flaw": row.flaw,
@@ -188,7 +229,7 @@ def _of_request(row: Row) -> Facts:
         "caller's id": row.caller_request_id,
         "time": f"{row.seconds:.2f} s{first_output}",
         "tokens": None if row.input_tokens is None else _tokens(row.tokens),
-        "cost": dollars(row.known_usd, row.unpriced),
+        "cost": cost_of(row),
         "budgets charged": f"{estimated.tokens:,} tokens and {dollars(estimated.usd)}" if estimated else None,
         "repairs": ", ".join(row.repairs),
         "dropped": ", ".join(row.dropped),
@@ -196,10 +237,11 @@ def _of_request(row: Row) -> Facts:
 
 
 def _of_attempt(attempt: Attempt, row: Row) -> Facts:
-    status = f", status {attempt.status}" if attempt.status else ""
+    status = f", status {sent}" if (sent := status_of(attempt)) else ""
     facts = {
-        "ending": attempt.ending + status + (", and the next attempt took over" if attempt.resumed else ""),
+        "ending": attempt.ending + status,
         "error": attempt.error,
+        "then": sequel_of(attempt, row),
         "flaw": attempt.flaw,
         "provider's key": attempt.key,
         "provider's id": attempt.request_id,
@@ -209,7 +251,7 @@ def _of_attempt(attempt: Attempt, row: Row) -> Facts:
         facts["time"] = f"{attempt.seconds:.2f} s, from {attempt.after_seconds:.2f} s into the request"
         facts["tokens"] = _tokens(counts(attempt.tokens)) if attempt.tokens else None
         facts["estimate"] = _tokens(counts(attempt.estimate)) if attempt.estimate else None
-        facts["cost"] = dollars(attempt.usd, lacks_usage(attempt))
+        facts["cost"] = cost_of_attempt(attempt, row)
     return facts
 
 

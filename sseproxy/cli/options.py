@@ -17,7 +17,9 @@ config_option = click.option(
 
 
 def config_path(given: str | None) -> str | None:
-    return given or os.environ.get("SSEPROXY_CONFIG") or (DEFAULT_FILE if Path(DEFAULT_FILE).exists() else None)
+    from sseproxy.config.loading import path_from_variable
+
+    return given or path_from_variable() or (DEFAULT_FILE if Path(DEFAULT_FILE).exists() else None)
 
 
 if TYPE_CHECKING:
@@ -53,6 +55,7 @@ def locate_ledger(config: str | None, ledger: str | None) -> "Location":
     from msgspec.structs import replace
 
     from sseproxy.config import read_toml
+    from sseproxy.config.loading import path_from_variable
     from sseproxy.config.schema import Server
     from sseproxy.config.tables import typed, variables
     from sseproxy.core.errors import ConfigError
@@ -62,7 +65,7 @@ def locate_ledger(config: str | None, ledger: str | None) -> "Location":
         if (location := locate(app.server, app.folder, app.secrets)) is None:
             raise ConfigError("SSEPROXY: server.ledger is false, so nothing is recorded")
         return location
-    config = config or (os.environ.get("SSEPROXY_CONFIG") if ledger else config_path(None))
+    config = config or (path_from_variable() if ledger else config_path(None))
     folder = Path(config).absolute().parent if config else Path.cwd()
     try:
         server = typed(read_toml(config).get("server", {}), Server, "server") if config else Server()

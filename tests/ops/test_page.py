@@ -15,9 +15,10 @@ import pytest
 from sseproxy.config.keys import Key
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.record import Attempt
+from sseproxy.web.queries import PAGE
 from sseproxy.web.status_pages.keys import keys_page
 from sseproxy.web.status_pages.overview import overview
-from sseproxy.web.status_pages.requests import PAGE, request_page, requests_page
+from sseproxy.web.status_pages.requests import request_page, requests_page
 from tests.ops.pages import site_of, status_page, text_of
 from tests.ops.programs import program
 from tests.ops.samples import HOSTILE, TOKENS, metric, record
@@ -92,7 +93,8 @@ def test_a_key_that_is_refused_says_why_and_comes_first(operations):
     ]
     for name in "rich", "rich", "spent", "former":
         ops.record(record(key=name))
-    ops.record(record(key="hasty", ending="failed", status=429, attempts=[], tokens=None))
+    refused = "The key 'hasty' has reached its limit, requests_per_minute = 1. Try again in 0:00:59."
+    ops.record(record(key="hasty", ending="failed", status=429, attempts=[], tokens=None, error=refused))
     text = text_of(status_page(ops, keys=keys), "keys")
     assert re.search("spent blocked 120 of 100 tokens.* hasty rate limited.* nothing blocked.* rich active", text)
     for line in "old expired expired 2020-01-02", "gone revoked revoked 2020-01-02", "former removed":

@@ -19,6 +19,7 @@ def test_a_request_is_shown_with_its_attempts_by_any_id(operations, location, na
         provider="paid",
         model="a",
         status=502,
+        sent_status=200,
         ending="failed",
         error="It broke off.",
         seconds=1,
@@ -56,15 +57,16 @@ Request own
   caller's id      ticket-5
   time             3.00 s, first output after 0.20 s
   tokens           100 input, 20 output
-  cost             >$0.10
+  cost             ~$0.30
   budgets charged  280 tokens and $0.30
 Attempt 1: paid/a
-  ending           failed, status 502, and the next attempt took over
+  ending           failed, status 200
   error            It broke off.
+  then             It broke off after output, and paid/b continued the answer.
   provider's id    req_1
   time             1.00 s, from 0.00 s into the request
   estimate         100 input, 60 output
-  cost             unknown
+  cost             ~$0.20
 Attempt 2: paid/b
   ending           clean, status 200
   provider's key   PAID_KEY

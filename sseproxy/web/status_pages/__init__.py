@@ -1,1 +1,1 @@
-"""The status pages: an overview, the keys, a list of requests, and one request."""
+"""The status pages: an overview, the requests, the spend and the keys."""

@@ -1,19 +1,27 @@
-"""Where each client key stands: whether it works, and what it has used."""
+"""Where each client key and team stands: whether it works, and what it has used."""
 
+import re
 import time
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from sseproxy.accounting.limits import EPSILON, Use
 from sseproxy.config.keys import Key
-from sseproxy.storage.ledger.interface import MINUTE
-from sseproxy.storage.ledger.store import Filter, search
-from sseproxy.storage.ledger.totals import Totals, month_of
+from sseproxy.config.schema import ClientKey, Team
+from sseproxy.storage.ledger.interface import MINUTE, Ledger
+from sseproxy.storage.ledger.rows import Row
+from sseproxy.storage.ledger.totals import DAY, Totals, month_of
 from sseproxy.storage.location import StoreError
-from sseproxy.web.status_pages.rendering import Site, number_in, render
+from sseproxy.web.queries import number_in
+from sseproxy.web.status_pages.rendering import Site, render
 
 PAGE = 100
-REFUSALS = 50  # the latest failed requests, in which a key that is at its rate would be
+BATCH, MAX_ROWS = 250, 5000  # of the last minute, in which refusals are looked for
+JUST_NOW = 5.0  # seconds
+REFUSED = ("blocked", "rate limited", "reserved", "no such team")
+
+_NAMED_LIMIT = re.compile(r"(\w+_per_\w+) = (\d+(?:\.\d+)?(?:e[+-]\d+)?)")
 
 
 class Budget(NamedTuple):
@@ -27,44 +35,83 @@ class Budget(NamedTuple):
         return self.used >= self.limit - EPSILON
 
 
+class TeamStanding(NamedTuple):
+    name: str
+    limits: Team
+    budgets: list[Budget]
+    use: Use
+
+    @property
+    def state(self) -> str:
+        return "blocked" if any(each.spent for each in self.budgets) else "active"
+
+
 class Standing(NamedTuple):
     name: str
-    key: Key | None  # None for requests that had no key, or one that is gone
+    key: Key | None  # None for requests that had no key, a user's, or those of a key that is gone
     state: str
     budgets: list[Budget]
     month: Totals
+    cause: str = ""  # why it is refused, where its own budgets do not show that
+    usd_without_rows: float = 0  # budgets outlive a ledger's file, and its retention
 
 
-def keys_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
-    name = query.get("name", "").strip()
+def keys_page(site: Site, query: Mapping[str, str], status: int = 200, **more: Any) -> tuple[str, int]:
+    filters = {name: query.get(name, "").strip() for name in ("name", "state", "team")}
     try:
-        keys = [each for each in standings(site, time.time()) if name.casefold() in each.name.casefold()]
+        found = [each for each in standings(site, time.time()) if _matches(each, filters["name"], filters["team"])]
     except StoreError as error:
-        return render("keys.html", site, str(error), name=name), 503
+        return render("keys.html", site, str(error), filters=filters, **more), 503
     first = number_in(query, "first") or 0
-    return render("keys.html", site, None, keys=keys, name=name, first=first, end=first + PAGE), 200
+    figures = {
+        "keys": [each for each in found if filters["state"] in ("", each.state)],
+        "states": Counter(each.state for each in found),
+        "teams": _team_standings(site).values(),
+        "members": Counter(key.settings.team for key in site.keys if not key.revoked),
+    }
+    return render("keys.html", site, None, filters=filters, first=first, end=first + PAGE, **figures, **more), status
+
+
+def key_page(site: Site, key: Key, status: int = 200, **more: Any) -> tuple[str, int]:
+    """A new secret is shown even while the ledger fails, since there is no second chance."""
+    try:
+        found, problem = [each for each in standings(site, time.time()) if each.name == key.name], None
+    except StoreError as error:
+        found, problem = [], str(error)
+    return render("key.html", site, problem, key=key, standings=found, **more), status
 
 
 def standings(site: Site, now: float) -> list[Standing]:
-    """Keys that are being refused come first, and then those that cost most."""
-    this_month = month_of(now)
+    """Keys that are being refused or were just revoked come first, and then those that cost most."""
+    use, teams = site.recorder.use_of([key.name for key in site.keys]), _team_standings(site)
     with site.recorder.ledger.reader() as ledger:
-        month = ledger.totals("months", ["key"], this_month, this_month)
-        has_rates = any(key.settings.requests_per_minute for key in site.keys)
-        failed = search(ledger, Filter(ending="failed"), REFUSALS).rows if has_rates else []
-    refused = {row.key for row in failed if row.status == 429 and not row.attempts and row.started_at > now - MINUTE}
-    use = site.recorder.use_of([key.name for key in site.keys])
+        month = ledger.totals("months", ["key"], month_of(now), month_of(now))
+        refusals = {row.key: row for row in reversed(list(_refusals(ledger, now)))}
     found = []
     for key in site.keys:
-        sums = month.pop((key.name,), Totals())
-        budgets = _budgets(key, use[key.name])
-        found.append(Standing(key.name, key, _state(key, budgets, key.name in refused), budgets, sums))
-    found += [Standing(name, None, "removed" if name else "", [], sums) for (name,), sums in month.items()]
-    return sorted(found, key=_rank)
+        sums, budgets = month.pop((key.name,), Totals()), _budgets(key.settings, use[key.name])
+        state, cause = _state(key, budgets, teams)
+        if state == "active" and (row := refusals.get(key.name)):
+            state, cause = _state_after(row, key, site, now)
+        without_rows = 0 if sums.unpriced else round(use[key.name].usd_this_month - sums.usd, 6)
+        found.append(Standing(key.name, key, state, budgets, sums, cause, max(without_rows, 0)))
+    for (name,), sums in month.items():
+        found.append(Standing(name, None, "removed" if name and not name.startswith(("user:", "(")) else "", [], sums))
+    return sorted(found, key=lambda each: (not _is_news(each, now), -each.month.usd, -each.month.requests))
 
 
-def _budgets(key: Key, use: Use) -> list[Budget]:
-    limits, budgets = key.settings, []
+def _team_standings(site: Site) -> dict[str, TeamStanding]:
+    use, teams = site.recorder.use_of_teams(list(site.teams)), sorted(site.teams.items())
+    return {name: TeamStanding(name, team, _budgets(team, use[name]), use[name]) for name, team in teams}
+
+
+def _matches(standing: Standing, name: str, team: str) -> bool:
+    is_member = standing.key is not None and standing.key.settings.team == team
+    return name.casefold() in standing.name.casefold() and (is_member or not team)
+
+
+def _budgets(limits: ClientKey | Team, use: Use) -> list[Budget]:
+    budgets = []
     if limits.usd_per_month is not None:
         budgets.append(Budget(use.usd_this_month, limits.usd_per_month, "this month", True))
     if limits.usd_per_day is not None:
@@ -74,15 +121,50 @@ def _budgets(key: Key, use: Use) -> list[Budget]:
     return budgets
 
 
-def _state(key: Key, budgets: list[Budget], refused_lately: bool) -> str:
+def _state(key: Key, budgets: list[Budget], teams: Mapping[str, TeamStanding]) -> tuple[str, str]:
+    team = key.settings.team
     if key.state != "active":
-        return key.state
+        return key.state, ""
     if any(each.spent for each in budgets):
-        return "blocked"
-    return "rate limited" if refused_lately and key.settings.requests_per_minute else "active"
+        return "blocked", ""
+    if team is not None and team not in teams:
+        return "no such team", ""
+    if team is not None and teams[team].state == "blocked":
+        return "blocked", "Its team's budget is spent."
+    return "active", ""
 
 
-def _rank(standing: Standing) -> tuple[bool, float, int]:
-    in_use = standing.month.requests > 0
-    is_refused = standing.state in ("blocked", "rate limited") or (standing.state == "expired" and in_use)
-    return not is_refused, -standing.month.usd, -standing.month.requests
+def _refusals(ledger: Ledger, now: float) -> Iterator[Row]:
+    """Those of the last minute that a limit caused, newest first."""
+    entries = ledger.entries(BATCH)
+    for _ in range(MAX_ROWS // BATCH):
+        yield from (
+            row for _, row in entries if row.status == 429 and not row.attempts and row.started_at > now - MINUTE
+        )
+        if len(entries) < BATCH or all(row.started_at + row.seconds < now - MINUTE for _, row in entries):
+            return
+        entries = ledger.entries(BATCH, before=entries[-1][0])
+
+
+def _state_after(refusal: Row, key: Key, site: Site, now: float) -> tuple[str, str]:
+    """A refusal names the limits that caused it. It says nothing about the present once they have been changed."""
+    error = refusal.error or ""
+    named, holders = _NAMED_LIMIT.findall(error), (key.settings, site.teams.get(key.settings.team or ""))
+    if not named or not all(any(getattr(each, name, None) == float(n) for each in holders) for name, n in named):
+        return "active", ""
+    if named[0][0] == "requests_per_minute":
+        return "rate limited", ""
+    if "have reserved" in error and (refusal.started_at > now - JUST_NOW or _is_still_reserved(refusal, site)):
+        return "reserved", "Requests under way hold what is left of the budget."
+    return "active", ""
+
+
+def _is_still_reserved(refusal: Row, site: Site) -> bool:
+    earlier = (each for each in site.recorder.open_requests() if each.started_at < refusal.started_at)
+    return any(each.key == refusal.key or (each.team and each.team == refusal.team) for each in earlier)
+
+
+def _is_news(standing: Standing, now: float) -> bool:
+    if standing.key and standing.key.revoked:
+        return standing.key.revoked.timestamp() > now - DAY
+    return standing.state in REFUSED or (standing.state == "expired" and standing.month.requests > 0)

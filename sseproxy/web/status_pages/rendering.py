@@ -5,27 +5,31 @@ import hashlib
 import json
 import shlex
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 from urllib.parse import quote, urlencode
 
+from sseproxy.accounting import reports
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.config import Config
 from sseproxy.config.keys import Key
+from sseproxy.config.schema import Team
 from sseproxy.core.record import Flaw
 from sseproxy.core.version import __version__
-from sseproxy.storage.ledger.rows import lacks_usage
 from sseproxy.storage.ledger.totals import DAY, ENDINGS, HOUR, dollars
+from sseproxy.web.queries import catch_up
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 # The pages work without this. Browsers offer the clipboard on HTTPS and loopback only; elsewhere the text is selected.
+# A page that shows a new secret forgets its form, so that a refresh does not rotate the key again.
 SCRIPT = """
+const secret = document.querySelector("#secret");
+if (secret) history.replaceState(null, "", secret.dataset.address);
 for (const button of document.querySelectorAll("button.copy")) {
   button.hidden = false;
   button.onclick = async () => {
@@ -53,13 +57,14 @@ class Site:
     keys_needed: bool
     origin: str  # scheme and host; links leave it out, since a proxy may have changed it
     prefix: str = ""
+    teams: dict[str, Team] = field(default_factory=dict)
+    has_key_store: bool = True
+    may_change: bool = False  # the visitor may add, change and revoke keys
     key_store_error: str | None = None
     reload_failure: tuple[float, str] | None = None
 
     def catch_up(self) -> None:
-        """So that a request which has just ended is in the ledger, and a ledger with none exists."""
-        self.recorder.flush()
-        self.recorder.ledger.ask(lambda ledger: ledger.indexed_to())
+        catch_up(self.recorder)
 
 
 def render(template: str, site: Site, problem: str | None, **figures: Any) -> str:
@@ -68,14 +73,9 @@ def render(template: str, site: Site, problem: str | None, **figures: Any) -> st
     return _render(template, site.prefix, site=site, problem=problem, **figures)
 
 
-def refusal(prefix: str, status: int, message: str, keys_needed: bool) -> str:
-    """For a visitor who may see nothing of the site."""
-    return _render("refused.html", prefix, status=status, message=message, keys_needed=keys_needed)
-
-
-def number_in(query: Mapping[str, str], name: str) -> int | None:
-    text = query.get(name, "")
-    return int(text) if text.isdecimal() and len(text) < 20 else None
+def refusal(prefix: str, message: str, sign_in: str | None, has_key_store: bool) -> str:
+    """For a visitor who may see nothing of the site. `sign_in` is the address that asks for another key."""
+    return _render("refused.html", prefix, message=message, sign_in=sign_in, has_key_store=has_key_store)
 
 
 def _render(template: str, prefix: str, **figures: Any) -> str:
@@ -105,6 +105,13 @@ def _duration(seconds: float | None) -> str:
     return f"{seconds / HOUR:.0f} h" if seconds < 2 * DAY else f"{seconds / DAY:.0f} days"
 
 
+def _tick(period: str) -> str:
+    """A chart's axis has no room for a whole time."""
+    if "T" in period:
+        return f"{period[11:]}:00"
+    return f"{date.fromisoformat(period):%b %d}" if len(period) > len("2030-01") else period
+
+
 def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -123,7 +130,7 @@ def _templates() -> "Environment":
     templates.globals.update(
         ENDINGS=ENDINGS,
         FLAWS=get_args(Flaw),
-        lacks_usage=lacks_usage,
+        reports=reports,
         SCRIPT=SCRIPT,
         version=__version__,
         dollars=dollars,
@@ -133,8 +140,9 @@ def _templates() -> "Environment":
         duration=_duration,
         counted=_counted,
         commas="{:,.0f}".format,
-        clock=lambda moment: time.strftime("%b %d %H:%M:%S", time.gmtime(moment)),
-        tick=lambda period: f"{period[11:]}:00" if "T" in period else f"{date.fromisoformat(period):%b %d}",
+        clock=reports.clock,
+        tick=_tick,
+        period=lambda period: f"{period[:10]} {period[11:]}:00" if "T" in period else period,
         shell=shlex.quote,
         quoted=json.dumps,
     )
