@@ -12,7 +12,7 @@ from werkzeug.routing import BaseConverter, Map, Rule
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.formats import registry, responses
 from sseproxy.operations.conversations import DELETE_ANSWER, REJOIN, STORED_OPERATIONS
-from sseproxy.web import calls, views
+from sseproxy.web import admin, calls, views
 from sseproxy.web.access import Who
 from sseproxy.web.setup import Setup, Visit
 
@@ -61,6 +61,10 @@ def _rules() -> Iterator[Rule]:
     yield _get_rule("/metrics", Endpoint(Who.ADMIN, views.metrics, views.refuse_scraper))
     for path, page in views.PAGES.items():
         yield _get_rule(path, Endpoint(Who.ADMIN, page, views.refuse_browser))
+    for path, form in views.FORMS.items():
+        yield Rule(path, methods=["POST"], endpoint=Endpoint(Who.ADMIN, form, views.refuse_browser))
+    for (method, path), view in admin.API.items():
+        yield Rule(path, methods=[method], endpoint=Endpoint(Who.ADMIN, view))
 
 
 def _api_rule(method: str, path: str, endpoint: Endpoint) -> Rule:
