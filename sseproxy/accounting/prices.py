@@ -60,6 +60,7 @@ class Prices:
         self._prices = config.prices
         self._unpriced = config.server.unpriced
         self._price_by_target: dict[tuple[str, str], Price | None] = {}
+        self._dearest: dict[tuple[object, ...], tuple[str, str]] = {}
 
     def priced(self, record: Record) -> tuple[Record, float]:
         """Returns it with its costs, and the unpriced part of its charge. One unknown cost makes `usd` unknown."""
@@ -86,6 +87,23 @@ class Prices:
             own = _counts(bounded(attempt.estimate or attempt.tokens))
             usd = sum(_token_cost(self._unpriced, each) for each in (own, *(call.units for call in billing.side_calls)))
         return Bill(min(usd, MAX_USD), min(usd, MAX_USD))
+
+    def dearest(self, targets: frozenset[tuple[str, str]], most: Attempt, at: float) -> Bill:
+        """The highest bill for this estimate, among these providers and models.
+
+        A name may have dozens of targets, so the dearest is remembered for estimates of about the same size.
+        """
+        tokens = most.estimate or Tokens()
+        kind = (targets, tokens.input.bit_length(), tokens.output.bit_length(), *most.units)
+        known = self._dearest.get(kind)
+        bills = {
+            (provider, model): self.bill_for(replace(most, provider=provider, model=model), at)
+            for provider, model in ([known] if known else targets)
+        }
+        if len(self._dearest) >= MAX_CACHED:
+            self._dearest.clear()
+        dearest = self._dearest[kind] = max(bills, key=bills.__getitem__)
+        return bills[dearest]
 
     def cost_of(self, attempt: Attempt, at: float) -> float | None:
         """US dollars for an attempt that began at this Unix time, or None if unknown."""

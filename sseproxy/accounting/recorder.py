@@ -3,21 +3,21 @@
 import logging
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from sseproxy.accounting.limits import Use, has_budget, has_dollar_budget
+from sseproxy.accounting.limits import Payer, Use, has_budget, has_dollar_budget
 from sseproxy.accounting.open_requests import OpenRequest
 from sseproxy.accounting.prices import Bill, Prices
 from sseproxy.accounting.writer import RowWriter
 from sseproxy.config import Config
-from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ConfigError
 from sseproxy.core.forks import PerProcess
 from sseproxy.core.record import Attempt, Record
-from sseproxy.monitoring.health import HealthTracker
+from sseproxy.monitoring.health_tracker import HealthTracker
 from sseproxy.monitoring.metrics import Metrics
+from sseproxy.operations.tariffs import Estimate
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.storage.ledger.rows import Charge, bounded, row_of
 from sseproxy.storage.ledger.store import LedgerConnection, open_ledger
@@ -70,21 +70,33 @@ class Recorder:
     def start(self) -> None:
         self._writer.get()
 
-    def admit(self, key: str, limits: ClientKey) -> None:
-        """Before the body is read: counts the request, or raises a 429 if the key has reached one of its limits."""
-        if limits.requests_per_minute or has_budget(limits):
-            self._writer.get().limits.admit(key, limits)
+    def admit(self, payers: Sequence[Payer]) -> None:
+        """Before the body is read: counts the request, or raises a 429 if a payer has reached one of its limits."""
+        if any(each.limits.requests_per_minute or has_budget(each.limits) for each in payers):
+            self._writer.get().limits.admit(payers)
 
     def reserve(
-        self, request_id: str, key: str, limits: ClientKey, most: Attempt, prices: Prices | None = None
+        self,
+        request_id: str,
+        payers: Sequence[Payer],
+        estimate: Estimate,
+        targets: Iterable[tuple[str, str]],
+        prices: Prices | None = None,
     ) -> None:
-        """Once the body is known: sets aside what the estimate of `most` would cost, or raises a 429.
+        """Once the body is known: sets aside what the estimate would cost at the dearest target, or raises a 429.
 
         The request's record gives the reservation back.
         """
-        if has_budget(limits) and (tokens := bounded(most.estimate)):
-            bill = (prices or self._prices).bill_for(most, time.time()) if has_dollar_budget(limits) else Bill(0)
-            self._writer.get().limits.reserve(request_id, key, limits, Charge(tokens.input + tokens.output, *bill))
+        if any(has_budget(each.limits) for each in payers) and (tokens := bounded(estimate.tokens)):
+            bill = Bill(0)
+            if any(has_dollar_budget(each.limits) for each in payers):
+                most = Attempt(provider="", model="", estimate=tokens, units=estimate.units)
+                bill = (prices or self._prices).dearest(frozenset(targets), most, time.time())
+            self._writer.get().limits.reserve(request_id, payers, Charge(tokens.input + tokens.output, *bill))
+
+    def watch(self, request_id: str, so_far: Callable[[], Record], prices: Prices | None = None) -> None:
+        """The request is open until its record comes. If it lasts, another thread calls `so_far` now and then."""
+        self._writer.get().open_requests.add(request_id, so_far, prices or self._prices)
 
     def use_of(self, keys: Sequence[str]) -> dict[str, Use]:
         return self._writer.get().limits.use_of(keys)
@@ -95,7 +107,7 @@ class Recorder:
 
     def open_requests(self) -> list[OpenRequest]:
         """Those of every worker, oldest first."""
-        return []
+        return self._writer.get().open_requests.everywhere()
 
     def add_streams(self, change: int) -> None:
         self.metrics.add_streams(change)
@@ -107,6 +119,7 @@ class Recorder:
         """
         try:
             writer = self._writer.get()
+            writer.open_requests.remove(record.id)
             record, unpriced_usd = (prices or self._prices).priced(record)
             row = row_of(record, unpriced_usd)
             writer.limits.warn_of_unpriced(row)
@@ -126,8 +139,7 @@ class Recorder:
             log.warning("server.ledger has changed; that takes effect at the next start")
         self._config, self._prices = config, Prices(config)
         if writer := self._writer.peek():
-            writer.retention_days = config.server.retention_days
-            writer.metrics.named_targets = _named_targets(config)
+            writer.configure(config)
 
     def flush(self) -> None:
         self._writer.get().flush()
@@ -140,16 +152,9 @@ class Recorder:
             writer.close()
 
     def _start_writer(self) -> RowWriter:
-        retention_days = self._config.server.retention_days
-        writer = RowWriter(self._location, retention_days, self._cooldowns, self._metrics_folder())
-        writer.metrics.named_targets = _named_targets(self._config)
+        writer = RowWriter(self._location, self._config, self._cooldowns, self._metrics_folder())
         # This runs once: at `close`, when the recorder is dropped, or at exit. It then lets go of the writer.
         self._close_writer = weakref.finalize(self, writer.close)
         if self._is_closed:
             self._close_writer()
         return writer
-
-
-def _named_targets(config: Config) -> set[str]:
-    listed = {f"{name}/{model}" for name, provider in config.providers.items() for model in provider.models}
-    return listed | {target for model in config.models.values() for target in (*model.targets, *model.overflow)}

@@ -6,19 +6,24 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from sseproxy.accounting.limits import Balances, Limits
-from sseproxy.monitoring.health import HealthTracker
+from sseproxy.accounting.balances import Balances
+from sseproxy.accounting.limits import Limits
+from sseproxy.accounting.open_requests import OpenRequests
+from sseproxy.config import Config
+from sseproxy.monitoring.alerts import LedgerAlarm, Webhook
+from sseproxy.monitoring.health_tracker import HealthTracker
 from sseproxy.monitoring.metrics import Metrics
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.storage.ledger.interface import HOLD_SECONDS, Ledger, index_update
 from sseproxy.storage.ledger.rows import Row
 from sseproxy.storage.ledger.store import LedgerConnection
-from sseproxy.storage.ledger.totals import DAY, HOUR, expired
+from sseproxy.storage.ledger.totals import DAY, HOUR, Meter, accounts_of, expired
 from sseproxy.storage.location import Location, RedisAddress, StoreError
 
 INTERVAL = 0.25  # seconds between writes: what `kill -9` can lose, and how late other workers learn of spend
@@ -37,14 +42,14 @@ log = logging.getLogger("sseproxy")
 class RowWriter:
     """The only class that writes rows. Its thread also indexes and prunes them, and shares what workers share."""
 
-    def __init__(
-        self, location: Location, retention_days: int | None, cooldowns: Cooldowns, metrics_folder: Path | None
-    ) -> None:
-        self.retention_days = retention_days
+    def __init__(self, location: Location, config: Config, cooldowns: Cooldowns, metrics_folder: Path | None) -> None:
         self.connection = LedgerConnection(location)
         self.balances = Balances(self.connection)
         self.limits = Limits(self.balances)
-        self.health = HealthTracker(self.connection)
+        self.open_requests = OpenRequests(self.connection)
+        self._webhook = Webhook()
+        self._alarm = LedgerAlarm(self.connection, self._webhook, metrics_folder)
+        self.health = HealthTracker(self.connection, self._webhook.send)
         self.metrics = Metrics(metrics_folder, self._status)
         self._cooldowns = _SharedCooldowns(cooldowns, self.connection) if isinstance(location, RedisAddress) else None
         self._backlog_lock = threading.Lock()  # never held while waiting for the ledger
@@ -58,7 +63,15 @@ class RowWriter:
         self._pid = os.getpid()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sseproxy-recorder", daemon=True)
+        self.configure(config)
         self._thread.start()
+
+    def configure(self, config: Config) -> None:
+        listed = {f"{name}/{model}" for name, provider in config.providers.items() for model in provider.models}
+        named = {target for model in config.models.values() for target in (*model.targets, *model.overflow)}
+        self.metrics.named_targets = self.health.named_targets = listed | named
+        self._retention_days = config.server.retention_days
+        self._webhook.address = config.secrets.get(config.server.alert_webhook_env or "")
 
     def add(self, row: Row) -> None:
         self.balances.settle(row)
@@ -89,7 +102,10 @@ class RowWriter:
         while True:
             behind = False
             try:
+                self.health.watch(self.open_requests.announce)
                 self.flush()
+                self._write_lost()
+                self._alert()
                 if self._cooldowns:
                     self._cooldowns.share()
                 behind = self._index()
@@ -103,6 +119,8 @@ class RowWriter:
     def _finish(self) -> None:
         self._retry_at = self._renew_at = 0
         self.flush()
+        self._alert()
+        self._alarm.resign()
         _, waiting, _ = self._status()
         if waiting and self.connection.problem:
             log.error("%d rows were never written: %s", waiting, self.connection.problem)
@@ -128,13 +146,36 @@ class RowWriter:
                 self._batch = [self._backlog.popleft() for _ in range(min(BATCH, len(self._backlog)))]
         if not (self._batch or self.connection.problem or self._holds_are_due()):
             return  # another thread has written it all
+        announced = [row.id for row in self._batch if row.id in self.open_requests.announced]
         with self.balances.writing(self._batch) as holds:
-            ledger.append(self._batch, holds)
+            ledger.append(self._batch, holds, announced)
+        self.open_requests.announced.difference_update(announced)
+        self._review(self._batch)
         self._batch = []
         self._renew_at = time.monotonic() + HOLD_SECONDS / 3
         if self.connection.problem:
             log.warning("The ledger works again")
             self.connection.problem = None
+
+    def _write_lost(self) -> None:
+        if rows := self.open_requests.write_lost():
+            self.metrics.count(rows)
+            self._review(rows)
+
+    def _review(self, rows: Sequence[Row]) -> None:
+        if self._webhook.address:
+            self.limits.to_review.update([account for row in rows for account in accounts_of(row)])
+
+    def _alert(self) -> None:
+        self._alarm.check()
+        if self._webhook.address and not self.connection.problem:
+            accounts = self.limits.to_review.copy()
+            self.limits.to_review -= accounts
+            for alert in self.limits.alerts(accounts, self._mark):
+                self._webhook.send(alert)
+
+    def _mark(self, occasion: Meter) -> bool | None:
+        return self.connection.ask(lambda ledger: ledger.mark(occasion))
 
     def _holds_are_due(self) -> bool:
         return self.balances.has_unshared or (bool(self.balances.held) and time.monotonic() > self._renew_at)
@@ -162,7 +203,7 @@ class RowWriter:
         if (now := self.connection.ask(_trusted_time)) is None:
             self._prune_at = 0 if self.connection.problem else time.monotonic() + DOUBT_SECONDS
             return False
-        cutoffs = expired(now, self.retention_days or (None if self.connection.location else DAYS_IN_MEMORY))
+        cutoffs = expired(now, self._retention_days or (None if self.connection.location else DAYS_IN_MEMORY))
         if done := self.connection.ask(lambda ledger: ledger.prune(cutoffs)):
             self._prune_at = time.monotonic() + PRUNE_SECONDS
             self.balances.forget(cutoffs.meters)

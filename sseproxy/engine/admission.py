@@ -2,12 +2,11 @@
 
 from msgspec.structs import replace
 
-from sseproxy.accounting.limits import has_budget
+from sseproxy.accounting.limits import Payer, has_budget
 from sseproxy.accounting.prices import Prices
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.core.errors import CallerError
-from sseproxy.core.record import Attempt
-from sseproxy.engine.call import Call
+from sseproxy.engine.call import Call, Owner
 from sseproxy.engine.engine import Next
 from sseproxy.engine.reply import Reply
 from sseproxy.routing.router import Router, allowed_by
@@ -24,9 +23,10 @@ def check_head(call: Call, next: Next) -> Reply:
 
 def check_limits(recorder: Recorder, call: Call, next: Next) -> Reply:
     """Comes before the body, so that an owner who is past a limit holds nothing."""
-    if (owner := call.owner).name:
-        limits = owner.settings if call.operation.needs_budget else replace(owner.settings, **_NO_BUDGETS)
-        recorder.admit(owner.name, limits)
+    payers = _payers(call.owner)
+    if not call.operation.needs_budget or call.budget_after_body:
+        payers = [each._replace(limits=replace(each.limits, **_NO_BUDGETS)) for each in payers]
+    recorder.admit(payers)
     return next(call)
 
 
@@ -49,12 +49,17 @@ def check_model(router: Router, call: Call, next: Next) -> Reply:
 
 
 def reserve_budget(recorder: Recorder, prices: Prices, call: Call, next: Next) -> Reply:
-    """Sets aside what the call may cost at its first target. Its record gives that back."""
-    owner = call.owner
-    if owner.name and has_budget(owner.settings):
+    """Sets aside what the call may cost at its dearest target. Its record gives that back."""
+    payers = [each for each in _payers(call.owner) if has_budget(each.limits)]
+    if payers:
         assert call.route
-        target = call.route.targets[0]
-        tokens, units = call.operation.reservation(call.asked, call.client)
-        most = Attempt(provider=target.name, model=target.model, estimate=tokens, units=units)
-        recorder.reserve(call.id, owner.name, owner.settings, most, prices)
+        targets = ((each.name, each.model) for each in (*call.route.targets, *call.route.overflow))
+        recorder.reserve(call.id, payers, call.operation.reservation(call.asked, call.client), targets, prices)
     return next(call)
+
+
+def _payers(owner: Owner) -> list[Payer]:
+    payers = [Payer("key", owner.name, owner.settings)] if owner.name else []
+    if owner.settings.team and owner.team_limits:
+        payers.append(Payer("team", owner.settings.team, owner.team_limits))
+    return payers

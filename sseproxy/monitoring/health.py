@@ -1,22 +1,12 @@
-"""Each provider's recent attempts, and the state that follows from them.
+"""A provider's recent attempts, and the state that follows from them."""
 
-All histories are one note in the ledger, so that all workers and machines judge alike.
-"""
-
-import threading
-import time
 from bisect import insort
-from collections import defaultdict, deque
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import Literal
+from collections.abc import Collection
+from typing import Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from sseproxy.core.record import Attempt, Record
-from sseproxy.storage.ledger.store import LedgerConnection
-from sseproxy.storage.location import StoreError
 
 Result = Literal["answered", "failed", "limited", "silent"]
 State = Literal["down", "hanging", "rate limited", "degraded", "recovering", "healthy", "idle"]
@@ -24,8 +14,13 @@ State = Literal["down", "hanging", "rate limited", "degraded", "recovering", "he
 WINDOW = 10  # attempts
 IN_A_ROW = 3  # setbacks that make an outage, and answers that end the recovery from one
 LATELY = 900.0  # seconds
-SHORTEST_SILENCE, LONGEST_SILENCE = 0.25, 10.0
+FLOWING = 0.5  # seconds; an answer that was heard so lately when its client left was working
+SHORTEST_SILENCE, LONGEST_SILENCE = 2.0, 60.0  # seconds after which a client that gives up has waited long enough
+LEAST_PATIENCE, MOST_PATIENCE = 10.0, 120.0  # seconds after which a silence counts while it still lasts
+MAX_FAULTS = 5
 MAX_REASON = 300
+_OF_A_KEY = (401, 402, 403, 429)
+_LASTING = (401, 402, 403, 404)  # one of these is enough to name a model or key
 _OUTAGES: dict[Result, State] = {"failed": "down", "limited": "rate limited", "silent": "hanging"}
 
 
@@ -47,18 +42,55 @@ class Trouble(Struct, kw_only=True):
     taken_by: dict[str, int] = {}  # requests that other providers answered in its place
 
 
+class Fault(Struct, kw_only=True):
+    """From a setback of one model or key until that model or key answers."""
+
+    since: float
+    last_at: float
+    setbacks: int
+    setback: Setback  # the latest
+
+
+class Sighting(NamedTuple):
+    """What is new about one request. A long one is seen while it is open, and again at its end."""
+
+    record: Record
+    attempts: list[Attempt]  # those that have ended, or have been silent for too long
+    taken_by: str | None = None  # the provider that is answering it
+    named_targets: Collection[str] = ()  # those that the configuration names
+    is_open: bool = False
+
+
 class History(Struct, kw_only=True, omit_defaults=True):
     recent: list[tuple[float, Result]] = []  # by the time at which they ended
     answered_at: float = 0  # when the latest attempt that was answered began
     usual_wait: float = 0  # for the first output
+    longest_wait: float = 0  # lately
     setback: Setback | None = None  # the latest
     trouble: Trouble | None = None
     outage: Trouble | None = None  # the last that is over
+    faults: dict[str, Fault] = {}  # by "model NAME" or "key NAME"
+
+    @property
+    def is_out(self) -> bool:
+        return self.trouble is not None and self.trouble.state != "degraded"
+
+    @property
+    def patience(self) -> float:
+        return min(max(2 * self.longest_wait, LEAST_PATIENCE), MOST_PATIENCE)
+
+    def bad_parts(self, now: float) -> dict[str, Fault]:
+        """The models and keys that keep failing, although another has answered since they began to."""
+        lately = {name: fault for name, fault in self.faults.items() if fault.last_at > now - LATELY}
+        lasting = {name: each for name, each in lately.items() if each.setbacks > 1 or each.setback.status in _LASTING}
+        return {name: fault for name, fault in lasting.items() if fault.since <= self.answered_at}
 
     def state(self, now: float) -> State:
         """An outage stands until an answer ends it. All else is forgotten when it is no longer recent."""
         if self.trouble and (outage := self._outage(self.trouble)):
             return outage
+        if self.bad_parts(now):
+            return "degraded"
         results = [result for at, result in self.recent if at > now - LATELY]
         if not results:
             return "idle"
@@ -71,26 +103,35 @@ class History(Struct, kw_only=True, omit_defaults=True):
             results = since_outage
         return "degraded" if len(results) - results.count("answered") > 1 else "healthy"
 
-    def note(self, record: Record, attempt: Attempt) -> None:
-        if not (result := self._result(attempt)):
+    def note(self, sighting: Sighting, attempt: Attempt) -> None:
+        record = sighting.record
+        if not (result := self._result(sighting, attempt)):
             return
         began = record.started_at + attempt.after_seconds
         ended = began + attempt.seconds
-        insort(self.recent, (ended, result))
-        del self.recent[:-WINDOW]
+        model, key = f"model {_text(attempt.model)}", f"key {attempt.key}"
         if result == "answered":
+            self._add(ended, result)
             self._answered(began, ended, attempt.first_output_seconds or attempt.seconds)
+            self.faults = {name: fault for name, fault in self.faults.items() if name not in (model, key)}
             return
-        reason = attempt.error or f"No output in {attempt.seconds:.1f} s, and then the client gave up."
-        self.setback = Setback(
+        went_wrong = began if attempt.first_output_seconds is None else ended - attempt.silent_seconds
+        is_news = went_wrong >= self.answered_at  # unlike a time-out that outlasted a hang
+        if attempt.ending == "abandoned" and not is_news:
+            return  # later requests were answered, so this one was only slow
+        setback = Setback(
             model=_text(attempt.model),
             key=attempt.key,
             status=attempt.status,
-            reason=_text(reason),
+            reason=_text(attempt.error or _silence(attempt, sighting.is_open)),
             request_id=record.id,
         )
-        went_wrong = began if attempt.first_output_seconds is None else ended
-        if went_wrong >= self.answered_at:  # otherwise it is old news, such as a time-out that outlasted a hang
+        part = key if attempt.key and attempt.status in _OF_A_KEY else model
+        if is_news and self._note_fault(part, went_wrong, ended, setback).since < self.answered_at:
+            return  # the provider's other models or keys work
+        self._add(ended, result)
+        self.setback = setback
+        if is_news:
             self.trouble = self.trouble or Trouble(since=went_wrong)
             self.trouble.since = min(self.trouble.since, went_wrong)
             self.trouble.setbacks += 1
@@ -101,9 +142,21 @@ class History(Struct, kw_only=True, omit_defaults=True):
             self.trouble.taken_by[other] = self.trouble.taken_by.get(other, 0) + 1
             self._review(self.trouble)
 
+    def _add(self, ended: float, result: Result) -> None:
+        insort(self.recent, (ended, result))
+        del self.recent[:-WINDOW]
+
+    def _note_fault(self, part: str, went_wrong: float, ended: float, setback: Setback) -> Fault:
+        old = self.faults.pop(part, None)
+        since, setbacks = (old.since, old.setbacks) if old and old.last_at > ended - LATELY else (went_wrong, 0)
+        self.faults[part] = Fault(since=since, last_at=ended, setbacks=setbacks + 1, setback=setback)
+        self.faults = dict(list(self.faults.items())[-MAX_FAULTS:])
+        return self.faults[part]
+
     def _answered(self, began: float, ended: float, wait: float) -> None:
         self.answered_at = max(self.answered_at, began)
         self.usual_wait = 0.9 * self.usual_wait + 0.1 * wait if self.usual_wait else wait
+        self.longest_wait = max(0.99 * self.longest_wait, wait)
         if self.trouble and began >= self.trouble.since:
             if self.trouble.state != "degraded":
                 self.outage, self.trouble.until = self.trouble, ended
@@ -120,91 +173,37 @@ class History(Struct, kw_only=True, omit_defaults=True):
             return _OUTAGES.get(latest[-1])
         return None
 
-    def _result(self, attempt: Attempt) -> Result | None:
+    def _result(self, sighting: Sighting, attempt: Attempt) -> Result | None:
         """None if the attempt says nothing about the provider."""
         if attempt.ending == "failed":
-            return _blamed(attempt)
-        if attempt.ending != "abandoned" or attempt.first_output_seconds is not None:
+            return _blamed(sighting, attempt)
+        has_output = attempt.first_output_seconds is not None
+        if attempt.ending != "abandoned" or (has_output and attempt.silent_seconds < FLOWING):
             return "answered"
-        fair_wait = min(max(1.5 * self.usual_wait, SHORTEST_SILENCE), LONGEST_SILENCE)
-        return "silent" if attempt.seconds >= fair_wait else None
+        fair_wait = min(max(2 * self.usual_wait, SHORTEST_SILENCE), LONGEST_SILENCE)
+        return "silent" if (attempt.silent_seconds if has_output else attempt.seconds) >= fair_wait else None
 
 
-def _blamed(attempt: Attempt) -> Result | None:
-    status = attempt.status or 502
+def _blamed(sighting: Sighting, attempt: Attempt) -> Result | None:
+    status, names_model = attempt.status or 502, "model" in (attempt.error or "").lower()
     if status == 429:
         return "limited"
     if status == 504 and attempt.first_output_seconds is None:
         return "silent"
-    if status == 403 and "model" in (attempt.error or "").lower():
-        return None  # as with a 404, the caller has named a model that the account does not have
+    if status == 404 or (status == 403 and names_model):
+        # A caller can name a model or an id that does not exist, or ask a model for what it cannot do.
+        is_configured = attempt.target in sighting.named_targets and sighting.record.operation == "generate"
+        was_passed_on = attempt is not sighting.record.attempts[-1]
+        return "failed" if is_configured and (names_model or was_passed_on) else None
     return None if 400 <= status < 500 and status not in (401, 402, 403, 408) else "failed"
+
+
+def _silence(attempt: Attempt, is_open: bool) -> str:
+    sequel = "while the client waited" if is_open else "and then the client gave up"
+    if attempt.first_output_seconds is None:
+        return f"No output in {attempt.seconds:.1f} s, {sequel}."
+    return f"The answer stalled for {attempt.silent_seconds:.1f} s, {sequel}."
 
 
 def _text(text: str) -> str:
     return text[:MAX_REASON].encode(errors="replace").decode()
-
-
-NOTE = "health-1"  # a new layout takes a new name, so that two releases can run side by side
-MAX_WAITING = 10_000
-TRIES = 3
-FORGET_SECONDS = 7 * 86400
-
-
-class HealthTracker:
-    """Adds the attempts of this process to the shared histories."""
-
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-        self._arriving: deque[Record] = deque(maxlen=MAX_WAITING)
-        self._unshared: deque[Record] = deque(maxlen=MAX_WAITING)
-        self._last_read: str | None = None
-        self._lock = threading.Lock()
-
-    def add(self, record: Record) -> None:
-        if record.attempts:
-            self._arriving.append(record)
-
-    def share(self) -> None:
-        """If other workers keep writing first, or the ledger fails, the records wait for the next call."""
-        with self._lock, suppress(StoreError):
-            self._unshared.extend(self._arriving.popleft() for _ in range(len(self._arriving)))
-            for _ in range(TRIES):
-                if not self._unshared or self._connection.problem:
-                    return
-                old = self._read()
-                new = msgspec.json.encode(updated(old, self._unshared)).decode()
-                with self._connection.use() as ledger:
-                    if ledger.amend(NOTE, old, new):
-                        self._last_read = new
-                        self._unshared.clear()
-
-    def histories(self) -> dict[str, History]:
-        """Without the ledger: what it last held, and what this process has seen since."""
-        self.share()
-        with self._lock:
-            if not self._connection.problem:
-                with suppress(StoreError):
-                    self._read()
-            return updated(self._last_read, self._unshared)
-
-    def _read(self) -> str | None:
-        with self._connection.use() as ledger:
-            self._last_read = ledger.note(NOTE)
-        return self._last_read
-
-
-def updated(note: str | None, records: Iterable[Record]) -> dict[str, History]:
-    histories: defaultdict[str, History] = defaultdict(History)
-    with suppress(msgspec.DecodeError):  # a damaged note is begun afresh
-        histories |= msgspec.json.decode(note or "{}", type=dict[str, History])
-    for record in records:
-        for attempt in record.attempts:
-            histories[attempt.provider].note(record, attempt)
-        last = record.attempts[-1]
-        if last.ending in ("clean", "repaired"):
-            for name in {record.first_choice, *(each.provider for each in record.attempts)} - {last.provider}:
-                if name and name in histories:
-                    histories[name].stood_in(last.provider)
-    oldest = time.time() - FORGET_SECONDS
-    return {name: each for name, each in histories.items() if each.recent and each.recent[-1][0] > oldest}

@@ -7,10 +7,12 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
+from sseproxy.accounting.limits import Payer
 from sseproxy.accounting.recorder import Recorder
 from sseproxy.config import Config
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt, Record, Tokens
+from sseproxy.operations.tariffs import Estimate
 from sseproxy.routing.cooldowns import Cooldowns
 from sseproxy.server.folder import shared_folder
 from sseproxy.storage.ledger.rows import row_of
@@ -83,9 +85,12 @@ def metric(text, name, **labels):
 
 
 def admit(ops, request_id="request"):
-    limits = ops._config.keys["team"]
-    ops.admit("team", limits)
-    ops.reserve(request_id, "team", limits, Attempt(provider="paid", model="m", estimate=TOKENS))
+    enter(ops, request_id, [Payer("key", "team", ops._config.keys["team"])])
+
+
+def enter(ops, request_id, payers, most=TOKENS):
+    ops.admit(payers)
+    ops.reserve(request_id, payers, Estimate(most), [("paid", "m")])
 
 
 def admitted(ops, tries, **fields):

@@ -8,7 +8,8 @@ import msgspec
 import pytest
 
 from sseproxy.core.record import Attempt
-from sseproxy.monitoring.health import LATELY, NOTE, WINDOW, History, updated
+from sseproxy.monitoring.health import LATELY, WINDOW, History, Sighting
+from sseproxy.monitoring.health_tracker import NOTE, answered_by, updated
 from tests.ops.samples import record
 
 GOOD = {"ending": "clean", "status": 200, "first_output_seconds": 0.2}
@@ -21,7 +22,7 @@ class Timeline:
     """Requests that end a second apart. Each passes through the stored form, as it would between workers."""
 
     def __init__(self):
-        self.now, self.note = time.time() - 5000, None
+        self.now, self.note, self.alerts = time.time() - 5000, None, []
 
     def add(self, attempt, times=1, *, then=None, provider="a"):
         for _ in range(times):
@@ -29,7 +30,9 @@ class Timeline:
             attempts = [Attempt(**{"provider": provider, "model": "m", "seconds": 0.5} | attempt)]
             attempts += [Attempt(provider=then, model="m", **GOOD)] if then else []
             done = record(attempts=attempts, started_at=self.now - attempts[0].seconds, first_choice="a")
-            self.note = msgspec.json.encode(updated(self.note, [done])).decode()
+            histories, alerts = updated(self.note, [Sighting(done, done.attempts, answered_by(done), {"a/named"})])
+            self.note = msgspec.json.encode(histories).decode()
+            self.alerts += [each.event for each in alerts]
         return self
 
     def wait(self, seconds):
@@ -38,7 +41,7 @@ class Timeline:
 
     @property
     def history(self):
-        return updated(self.note, []).get("a") or History()
+        return updated(self.note, [])[0].get("a") or History()
 
     @property
     def state(self):
@@ -76,7 +79,12 @@ def test_a_long_good_record_does_not_hide_an_outage_nor_an_outage_the_recovery(w
         (REFUSED | {"status": 404, "error": "Not found."}, "healthy"),
         (REFUSED | {"status": 403, "error": "The project has no access to model `gtp`."}, "healthy"),
         (GAVE_UP | {"seconds": 0.1}, "healthy"),
+        (GAVE_UP | {"seconds": 1.5}, "healthy"),
         (GAVE_UP | {"first_output_seconds": 0.2}, "healthy"),
+        (GAVE_UP | {"first_output_seconds": 0.2, "silent_seconds": 1}, "healthy"),
+        (GAVE_UP | {"first_output_seconds": 0.2, "silent_seconds": 3}, "hanging"),
+        (REFUSED | {"model": "named", "status": 404, "error": "No such model."}, "down"),
+        (REFUSED | {"model": "named", "status": 404, "error": "No such file."}, "healthy"),
     ],
 )
 def test_what_three_in_a_row_mean(working, attempt, state):
@@ -119,7 +127,26 @@ def test_any_sequence_has_a_state_and_a_bounded_note():
         line.add(attempt, chance.randint(1, 4), then=chance.choice([None, "b"]))
         if line.state in ("down", "hanging"):
             assert line.history.trouble and line.history.setback and line.history.recent[-1][1] != "answered"
-        assert len(line.note) < 3000
+        assert len(line.note) < 4000
+    assert len(line.alerts) > 20 and set(line.alerts[::2]) == {"provider_down"}
+    assert set(line.alerts[1::2]) == {"provider_back"}
+
+
+@pytest.mark.parametrize(
+    ("bad", "part"), [({"model": "other"}, "model other"), ({"key": "KEY_B", "status": 401}, "key KEY_B")]
+)
+def test_one_bad_model_or_key_is_named_and_is_no_outage(working, bad, part):
+    working.add(REFUSED | bad).add(GOOD)
+    for _ in range(5):
+        assert working.add(REFUSED | bad, 4, then="b").state == "degraded"
+        assert list(working.add(GOOD).history.bad_parts(working.now)) == [part]
+    assert working.alerts == []
+    assert working.add(GOOD | bad | {"status": 200}).state == "healthy"
+    assert working.add(REFUSED, 3).state == "down"
+
+
+def test_a_request_that_is_slow_while_later_ones_are_answered_is_no_hang(working):
+    assert working.add(GAVE_UP, 5).state == "healthy"
 
 
 def test_workers_that_write_at_once_lose_nothing(operations, location):
@@ -150,11 +177,12 @@ def test_without_its_ledger_a_worker_judges_by_what_it_sees_and_shares_that_late
 
 
 def test_a_damaged_note_is_begun_afresh():
-    assert list(updated('{"a": 7', [record()])) == ["paid"]
+    done = record()
+    assert list(updated('{"a": 7', [Sighting(done, done.attempts)])[0]) == ["paid"]
 
 
 def test_version_1_opens(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 1_800_000_100)
-    history = updated(Path(__file__).with_name("health-version-1.json").read_text(), [])["a"]
+    history = updated(Path(__file__).with_name("health-version-1.json").read_text(), [])[0]["a"]
     assert (NOTE, history.state(time.time()), history.trouble.taken_by) == ("health-1", "down", {"b": 12})
     assert (history.outage.state, history.setback.key, history.usual_wait) == ("hanging", "KEY_A", 0.4)

@@ -101,7 +101,7 @@ def test_writers_that_start_together_share_one_ledger(location, monkeypatch):
     def work(_):
         with closing(open_ledger(location)) as ledger:
             ledger.append([row() for _ in range(10)])
-            return sum(ledger.admit("team", 25).wait == 0 for _ in range(10))
+            return sum(ledger.admit([("team", 25)]).waits[0] == 0 for _ in range(10))
 
     with ThreadPoolExecutor(8) as threads:
         assert sum(threads.map(work, range(8))) == 25
@@ -118,10 +118,10 @@ def test_the_minute_slides(ledger, monkeypatch, location):
         for moment in time.time() - 70, time.time() - 40:
             with monkeypatch.context() as patch:
                 patch.setattr(time, "time", lambda moment=moment: moment)
-                assert ledger.admit("team", 2).wait == 0
-    assert ledger.admit("team", 2).wait == 0
-    assert 0 < ledger.admit("team", 2).wait <= 20
-    assert ledger.admit("other", 2).wait == 0
+                assert ledger.admit([("team", 2)]).waits[0] == 0
+    assert ledger.admit([("team", 2)]).waits[0] == 0
+    assert 0 < ledger.admit([("team", 2)]).waits[0] <= 20
+    assert ledger.admit([("other", 2)]).waits[0] == 0
 
 
 def test_a_version_1_file_opens_and_grows(operations, file):

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from sseproxy.accounting.limits import Payer
 from sseproxy.config.schema import ClientKey
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt, Billing, Tokens
 from sseproxy.storage.ledger.interface import HOLD_SECONDS, Claim
 from sseproxy.storage.ledger.store import open_ledger
-from tests.ops.samples import TOKENS, record, stored
+from tests.ops.samples import TOKENS, enter, record, stored
 
 FOR_TWO = [{"tokens_per_day": 240}, {"usd_per_day": 0.2}, {"usd_per_month": 0.2}]
 
@@ -27,8 +28,7 @@ def refusal(ops, request_id, most=TOKENS, key="team", **limits):
     """None if the request gets in. The key is not the configuration's."""
     settings = ClientKey(key_env="UNUSED", **limits)
     try:
-        ops.admit(key, settings)
-        ops.reserve(request_id, key, settings, Attempt(provider="paid", model="m", estimate=most))
+        enter(ops, request_id, [Payer("key", key, settings)], most)
     except ApiError as error:
         return error
     return None

@@ -91,9 +91,7 @@ def test_an_index_that_was_interrupted_goes_on_where_it_stopped(operations, old)
     assert use.usd_today == use.usd_this_month > 0
 
 
-@pytest.mark.parametrize(
-    ("series", "by"), [("models", ["period", "provider", "model"]), ("keys", ["period", "key"]), ("months", ["key"])]
-)
+@pytest.mark.parametrize(("series", "by"), [("models", ["period", "provider", "model"]), ("months", ["key"])])
 def test_the_coarser_sums_agree_with_the_days_for_rows_of_both_formats(operations, old, series, by):
     ops = operations(old)
     assert admitted(ops, 2) == admitted(ops, 2, key="other", model="other") == 2
@@ -173,6 +171,20 @@ def test_format_3_opens_whole(operations, location, monkeypatch):
         assert spend(ledger, "team", "user") == {("search", "ann"): 0.1, ("", ""): 0}
     monkeypatch.setattr(time, "time", lambda: first.started_at)
     assert operations(location).use_of(["team"]) == {"team": (0.103, 0.103, 240)}
+
+
+def test_format_3_keeps_what_a_lost_worker_announced(operations, location, monkeypatch):
+    monkeypatch.setattr("sseproxy.accounting.open_requests.LOOK_SECONDS", 0)
+    restore(location, 3)
+    now = stored(location)[0].started_at
+    monkeypatch.setattr(time, "time", lambda: now)
+    ops = operations(location)
+    assert [(each.id, each.target) for each in ops.open_requests()] == [("req-open", "paid/m")]
+    monkeypatch.setattr("sseproxy.accounting.open_requests.LOST_AFTER", 0.5)
+    wait_for(lambda: len(stored(location)) == 3)
+    lost = stored(location)[-1]
+    assert (lost.id, lost.ending, lost.charged) == ("req-open", "failed", Charge(120, 0.1))
+    assert ops.use_of_teams(["search"]) == {"search": (0.203, 0.203, 360)}
 
 
 def spend(ledger, *by):

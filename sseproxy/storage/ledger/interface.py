@@ -13,6 +13,7 @@ from sseproxy.storage.ledger.totals import RECENT, Bucket, Cutoffs, Meter, Serie
 VERSION = 3  # of the stored format
 MINUTE = 60.0
 HOLD_SECONDS = 30.0  # a hold that is not renewed lapses, so a killed worker blocks no budget for long
+LOST_SECONDS = 7 * 86400  # for which a worker that was only paused can learn that its requests have their rows
 NEWEST = 2**63 - 1  # a position after every row's
 MAX_PROBES = 20_000  # index entries that one call looks at
 PRUNE_ROWS = 1000  # at a time, so that no request waits long for the ledger
@@ -27,7 +28,7 @@ class Claim(NamedTuple):
 
 
 class Admission(NamedTuple):
-    wait: float  # seconds until the last minute has room; 0 if it has, or if a meter is used up
+    waits: list[float]  # for each rate, the seconds until the last minute has room; all 0 if a meter is used up
     standing: list[tuple[float, float]]  # for each meter: what is spent, and what other processes hold
 
 
@@ -42,14 +43,37 @@ class IndexUpdate(NamedTuple):
 class Ledger(Protocol):
     """For one thread at a time. Each method connects if it has to, and raises only `StoreError`."""
 
-    def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
-        """Store the rows with their totals, and set this writer's holds. After a failure, pass the same rows again."""
+    def append(
+        self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = (), announced: Sequence[str] = ()
+    ) -> None:
+        """Store the rows with their totals, and set this writer's holds. After a failure, pass the same rows again.
+
+        `announced` has the ids among them that were given to `announce`. One that was lost gets no second row.
+        """
+
+    def announce(self, open_list: str, rows: Sequence[Row]) -> None:
+        """Set this writer's list of open requests, and the rows that some of them get if the writer is lost.
+
+        The list is kept while the writer has any such row.
+        """
+
+    def open_lists(self) -> dict[str, str]:
+        """Those of the other writers, by writer."""
+
+    def announced_by(self, writer: str) -> list[Row]:
+        """The rows that its open requests get if it is lost."""
+
+    def append_lost(self, writer: str, rows: Sequence[Row]) -> bool:
+        """Store rows that another writer announced, or none and return False if one has been written since."""
+
+    def mark(self, meter: Meter) -> bool:
+        """True for the one writer that is first to mark it. The mark goes with the meters of its period."""
 
     def reserve(self, claims: Sequence[Claim]) -> bool:
         """Set this writer's holds if every claim has room, and otherwise none."""
 
-    def admit(self, key: str, per_minute: int | None, rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
-        """Count a request, unless the last minute is full or what is spent on some meter has reached its room."""
+    def admit(self, rates: Sequence[tuple[str, int]], rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
+        """Count a request toward all these keys' rates, or toward none if a minute is full or a meter has no room."""
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
         """What is spent on each meter, in one query."""

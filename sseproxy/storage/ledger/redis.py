@@ -16,6 +16,7 @@ from msgspec.json import encode
 
 from sseproxy.storage.ledger.interface import (
     HOLD_SECONDS,
+    LOST_SECONDS,
     MAX_PROBES,
     MINUTE,
     NEWEST,
@@ -37,6 +38,7 @@ from sseproxy.storage.ledger.totals import (
     added,
     metered,
     tally,
+    without_lost,
 )
 from sseproxy.storage.location import RedisAddress, check_version
 from sseproxy.storage.redis import RedisConnection
@@ -72,18 +74,48 @@ local function hold(period, field, amount)
 end
 """
 
+# A writer's announced rows are one hash, by id. The row of a request that was lost is kept under a key of its own.
+_ANNOUNCED = """
+local function announced_by(writer) return 'sseproxy:announced:' .. writer end
+local function end_list(writer)
+    if redis.call('EXISTS', announced_by(writer)) == 0 then redis.call('HDEL', 'sseproxy:open', writer) end
+end
+"""
+ANNOUNCE = f"""{_ANNOUNCED}
+redis.call('HSET', 'sseproxy:open', ARGV[1], ARGV[2])
+for id, row in pairs(cjson.decode(ARGV[3])) do
+    if redis.call('EXISTS', 'sseproxy:lost:' .. id) == 0 then redis.call('HSET', announced_by(ARGV[1]), id, row) end
+end
+end_list(ARGV[1])
+"""
+
 # Each writer notes how many steps of its last batch are done. So a batch that is sent again, after a lost reply or
 # a command that failed, goes on from there: nothing is stored twice, and nothing is left out.
 # Each format only adds keys, so raising the number upgrades an older ledger.
-APPEND = f"""{_ADD}{_HOLD}
+# It ends the announcements of `ids`, which `owner` made. If another writer has ended some first, it only returns those.
+APPEND = f"""{_ADD}{_HOLD}{_ANNOUNCED}
 local progress, digest, rows, sums = 'sseproxy:writer:' .. writer, ARGV[2], cjson.decode(ARGV[3]), cjson.decode(ARGV[4])
 local last = cjson.decode(redis.call('GET', progress) or '[]')
 local done = last[1] == digest and last[2] or 0
+local owner, ids, ended = ARGV[6], cjson.decode(ARGV[7]), {{}}
+for _, id in ipairs(last[1] == digest and {{}} or ids) do
+    if owner == writer then
+        ended[#ended + 1] = redis.call('GET', 'sseproxy:lost:' .. id) or nil
+    elseif redis.call('HEXISTS', announced_by(owner), id) == 0 then
+        ended[#ended + 1] = id
+    end
+end
+if #ended > 0 then return ended end
 local function note() redis.call('SET', progress, cjson.encode({{digest, done}}), 'EX', 604800) end
 note()
 local ok, problem = pcall(function()
     local version = tonumber(redis.call('GET', 'sseproxy:version') or 0)
     if version < {VERSION} then redis.call('SET', 'sseproxy:version', {VERSION}) end
+    for i, id in ipairs(ids) do
+        if owner ~= writer then redis.call('SET', 'sseproxy:lost:' .. id, rows[i], 'EX', {LOST_SECONDS}) end
+        redis.call('HDEL', announced_by(owner), id)
+    end
+    if #ids > 0 or owner ~= writer then end_list(owner) end
     for step = done + 1, #rows + #sums do
         if step <= #rows then
             redis.call('XADD', 'sseproxy:requests', '*', 'row', rows[step])
@@ -127,25 +159,27 @@ return 1
 
 # The list holds the times of a key's latest admissions, newest first, by the server's clock.
 ADMIT = f"""{_STANDING}
-local function admit(admissions, last)
-    local clock = redis.call('TIME')
-    local at = clock[1] + clock[2] / 1e6
-    local age = at - (redis.call('LINDEX', admissions, last) or 0)
-    if math.abs(age) < {MINUTE} then return {MINUTE} - age end
-    redis.call('LPUSH', admissions, at)
-    while at - redis.call('LINDEX', admissions, -1) > {MINUTE} do redis.call('RPOP', admissions) end
-    redis.call('EXPIRE', admissions, {MINUTE:.0f})
-    return 0
-end
-local found, counts = {{}}, ARGV[4] ~= '-1'
+local clock = redis.call('TIME')
+local at, found, waits, counts = clock[1] + clock[2] / 1e6, {{}}, {{}}, true
 for i, meter in ipairs(cjson.decode(ARGV[2])) do
     local period, field, room = unpack(meter)
     local spent, held = standing(period, field)
     found[i] = string.format('[%.17g,%.17g]', spent, held)
     counts = counts and spent < room
 end
-local wait = counts and admit('sseproxy:admissions:' .. ARGV[3], ARGV[4]) or 0
-return '[' .. wait .. ',[' .. table.concat(found, ',') .. ']]'
+local rates, has_budget = cjson.decode(ARGV[3]), counts
+for i, rate in ipairs(rates) do
+    local age = at - (redis.call('LINDEX', rate[1], rate[2]) or 0)
+    waits[i] = has_budget and math.abs(age) < {MINUTE} and {MINUTE} - age or 0
+    counts = counts and waits[i] == 0
+end
+for _, rate in ipairs(counts and rates or {{}}) do
+    local admissions = rate[1]
+    redis.call('LPUSH', admissions, at)
+    while at - redis.call('LINDEX', admissions, -1) > {MINUTE} do redis.call('RPOP', admissions) end
+    redis.call('EXPIRE', admissions, {MINUTE:.0f})
+end
+return '[[' .. table.concat(waits, ',') .. '],[' .. table.concat(found, ',') .. ']]'
 """
 
 AMEND = """
@@ -203,19 +237,44 @@ class RedisLedger:
         self._connection = RedisConnection(address, check, pooled=False)
         self._writer = os.urandom(8).hex()
 
-    def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
-        batch = encode([encode(row).decode() for row in rows])
-        sums = _sums(tally(rows), metered(rows))
-        held = encode([(period, _field(key), amount) for (period, key), amount in holds])
-        self._connection.run(APPEND, self._writer, hashlib.sha256(batch).hexdigest(), batch, sums, held)
+    def append(
+        self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = (), announced: Sequence[str] = ()
+    ) -> None:
+        lost: list[Row] = []
+        to_store, meters = rows, metered(rows)
+        while ended := self._append(to_store, meters, holds, self._writer, announced):
+            lost += map(_ROW.decode, ended)
+            to_store, meters = without_lost(rows, lost)
+            announced = list(set(announced) - {row.id for row in lost})
+
+    def announce(self, open_list: str, rows: Sequence[Row]) -> None:
+        self._connection.run(ANNOUNCE, self._writer, open_list, encode({row.id: encode(row).decode() for row in rows}))
+
+    def open_lists(self) -> dict[str, str]:
+        with self._connection.opened() as server:
+            return {writer: text for writer, text in server.hgetall("sseproxy:open").items() if writer != self._writer}
+
+    def announced_by(self, writer: str) -> list[Row]:
+        with self._connection.opened() as server:
+            return [_ROW.decode(text) for text in server.hvals(f"sseproxy:announced:{writer}")]
+
+    def append_lost(self, writer: str, rows: Sequence[Row]) -> bool:
+        return not self._append(rows, metered(rows), (), writer, [row.id for row in rows])
+
+    def mark(self, meter: Meter) -> bool:
+        period, key = meter
+        with self._connection.opened() as server:
+            server.sadd("sseproxy:meters", period)
+            return bool(server.hsetnx(f"sseproxy:meters:{period}", _field(key), "[1]"))
 
     def reserve(self, claims: Sequence[Claim]) -> bool:
         given = encode([(period, _field(key), hold, room) for (period, key), room, hold in claims])
         return bool(self._connection.run(RESERVE, self._writer, given))
 
-    def admit(self, key: str, per_minute: int | None, rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
+    def admit(self, rates: Sequence[tuple[str, int]], rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
         given = encode([(period, _field(key), room) for (period, key), room in rooms])
-        return _ADMISSION.decode(self._connection.run(ADMIT, self._writer, given, key, min(per_minute or 0, 2**62) - 1))
+        places = encode([(f"sseproxy:admissions:{key}", str(min(limit, 2**62) - 1)) for key, limit in rates])
+        return _ADMISSION.decode(self._connection.run(ADMIT, self._writer, given, places))
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
         found = _ARRAYS.decode(
@@ -285,6 +344,20 @@ class RedisLedger:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _append(
+        self,
+        rows: Sequence[Row],
+        meters: Mapping[Meter, float],
+        holds: Sequence[tuple[Meter, float]],
+        owner: str,
+        ids: Sequence[str],
+    ) -> list[str]:
+        batch, sums = encode([encode(row).decode() for row in rows]), _sums(tally(rows), meters)
+        held = encode([(period, _field(key), amount) for (period, key), amount in holds])
+        digest = hashlib.sha256(batch + sums).hexdigest()
+        arguments = self._writer, digest, batch, sums, held, owner, encode(ids)
+        return list(self._connection.run(APPEND, *arguments) or ())
 
     def _hash(self, name: str) -> dict[tuple[Any, ...], tuple[Any, ...]]:
         """Read in parts, since one with a field for each end user would hold up the server."""

@@ -14,6 +14,7 @@ from msgspec.json import encode
 
 from sseproxy.storage.ledger.interface import (
     HOLD_SECONDS,
+    LOST_SECONDS,
     MAX_PROBES,
     MINUTE,
     NEWEST,
@@ -36,6 +37,7 @@ from sseproxy.storage.ledger.totals import (
     Totals,
     metered,
     tally,
+    without_lost,
 )
 from sseproxy.storage.sqlite import Schema, SqliteFile
 
@@ -90,6 +92,8 @@ CREATE TABLE IF NOT EXISTS meters (period, key, amount, PRIMARY KEY (period, key
 CREATE TABLE IF NOT EXISTS holds (period, key, writer, amount, until, PRIMARY KEY (key, period, writer)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS admissions (key, number, at, PRIMARY KEY (key, number)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS marks (mark INTEGER, position INTEGER, PRIMARY KEY (mark, position)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS open_lists (writer PRIMARY KEY, text);
+CREATE TABLE IF NOT EXISTS announced (id PRIMARY KEY, writer, json, lost_at);
 CREATE TABLE IF NOT EXISTS notes (name PRIMARY KEY, text);
 CREATE TABLE IF NOT EXISTS indexed AS SELECT 0 AS position
 """
@@ -134,12 +138,18 @@ _RESERVE = f"{_HOLD} WHERE NOT EXISTS (SELECT 1 FROM ({_given(4)}) WHERE {_SPENT
 _STANDING = f"SELECT {_SPENT}, {_HELD_BY_OTHERS} FROM ({_given(2)})"
 _BALANCES = f"SELECT {_SPENT} FROM ({_given(2)})"
 
-# A key's admissions are numbered. There is room if the one `limit` places back is over a minute old.
-_BLOCKING = f"""SELECT at FROM admissions WHERE key = :key AND abs(:now - at) < {MINUTE}
-    AND number = (SELECT max(number) FROM admissions WHERE key = :key) + 1 - :limit"""
-_NEXT = "coalesce((SELECT max(number) FROM admissions WHERE key = :key), 0) + 1"
-# Without room the number is null, and the row is ignored. INSERT ... SELECT would build a temporary table each time.
-_ADMIT = f"INSERT OR IGNORE INTO admissions VALUES (:key, CASE WHEN NOT EXISTS ({_BLOCKING}) THEN {_NEXT} END, :now)"
+# A key's admissions are numbered. There is room if the one that is its limit's places back is over a minute old.
+_NEXT = "coalesce((SELECT max(number) FROM admissions WHERE key = c0), 0) + 1"
+_BLOCKED_SINCE = f"(SELECT at FROM admissions WHERE key = c0 AND number = {_NEXT} - c1 AND abs(:now - at) < {MINUTE})"
+_ADMIT = f"""INSERT INTO admissions SELECT c0, {_NEXT}, :now FROM ({_given(2)})
+    WHERE NOT EXISTS (SELECT 1 FROM ({_given(2)}) WHERE {_BLOCKED_SINCE} IS NOT NULL)"""
+_WAITS = f"SELECT coalesce({_BLOCKED_SINCE} + {MINUTE} - :now, 0) FROM ({_given(2)})"
+
+_OF_IDS = "id IN (SELECT value FROM json_each(CAST(:ids AS TEXT)))"
+_OPEN = "writer = :writer AND lost_at IS NULL"
+_ANNOUNCE = f"""INSERT INTO announced SELECT c0, :writer, c1, NULL FROM ({_given(2)}) WHERE true
+    ON CONFLICT (id) DO UPDATE SET json = excluded.json WHERE lost_at IS NULL"""
+_END_LIST = f"DELETE FROM open_lists WHERE writer = :writer AND NOT EXISTS (SELECT 1 FROM announced WHERE {_OPEN})"
 
 _WITH_MARK = "SELECT position FROM marks WHERE mark = ? AND position < ? ORDER BY position DESC"
 _ALSO_MARKED = " AND EXISTS (SELECT 1 FROM marks WHERE mark = ? AND position = candidate.position)"
@@ -171,36 +181,71 @@ class SqliteLedger:
         self._in_memory = path is None
         self._writer = os.urandom(8).hex()
 
-    def append(self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = ()) -> None:
-        values = encode([(number, row.started_at, encode(row).decode()) for number, row in enumerate(rows, 1)])
-        sums = [(*bucket, *amounts) for bucket, amounts in tally(rows).items()]
-        totals = encode([each for each in sums if each[0] not in BREAKDOWNS])
-        breakdowns = encode([each for each in sums if each[0] in BREAKDOWNS])
-        meters, held = _amounts(metered(rows).items()), _amounts(holds)
+    def append(
+        self, rows: Sequence[Row], holds: Sequence[tuple[Meter, float]] = (), announced: Sequence[str] = ()
+    ) -> None:
+        writes, held = self._writes(rows, metered(rows)), _amounts(holds)
         with self._file.transaction() as db:
-            db.execute(_ADD_ROWS, {"given": values})
-            db.execute(_ADD_TOTALS, {"given": totals})
-            db.execute(_ADD_METERS, {"given": meters})
+            if announced:
+                values = {"ids": encode(announced), "writer": self._writer}
+                if lost := _announced(db, f"{_OF_IDS} AND lost_at IS NOT NULL", values):
+                    writes = self._writes(*without_lost(rows, lost))
+                db.execute(f"DELETE FROM announced WHERE {_OF_IDS}", values)
+                db.execute(_END_LIST, values)
+            for statement, given in writes.items():
+                db.execute(statement, {"given": given})
             db.execute(_HOLD, {"given": held, "writer": self._writer, "now": time.time()})
             if self._in_memory:
                 db.execute(f"DELETE FROM entries WHERE rowid <= ({_LAST_POSITION}) - {ROWS_IN_MEMORY}")
-            else:
-                db.execute(_ADD_BREAKDOWNS, {"given": breakdowns})
+
+    def announce(self, open_list: str, rows: Sequence[Row]) -> None:
+        values = {"given": encode([(row.id, encode(row).decode()) for row in rows]), "writer": self._writer}
+        with self._file.transaction() as db:
+            db.execute(_ANNOUNCE, values)
+            db.execute("REPLACE INTO open_lists VALUES (?, ?)", [self._writer, open_list])
+            db.execute(_END_LIST, values)
+
+    def open_lists(self) -> dict[str, str]:
+        with self._file.opened() as db:
+            return dict(db.execute("SELECT writer, text FROM open_lists WHERE writer != ?", [self._writer]).fetchall())
+
+    def announced_by(self, writer: str) -> list[Row]:
+        with self._file.opened() as db:
+            return _announced(db, _OPEN, {"writer": writer})
+
+    def append_lost(self, writer: str, rows: Sequence[Row]) -> bool:
+        writes = self._writes(rows, metered(rows))
+        values = {"ids": encode([row.id for row in rows]), "writer": writer, "now": time.time()}
+        with self._file.transaction() as db:
+            (still_open,) = db.execute(f"SELECT count(*) FROM announced WHERE {_OF_IDS} AND {_OPEN}", values).fetchone()
+            if still_open < len(rows):
+                return False
+            db.execute(f"UPDATE announced SET lost_at = :now WHERE {_OF_IDS}", values)
+            db.execute(_END_LIST, values)
+            for statement, given in writes.items():
+                db.execute(statement, {"given": given})
+        return True
+
+    def mark(self, meter: Meter) -> bool:
+        with self._file.opened() as db:
+            return db.execute("INSERT OR IGNORE INTO meters VALUES (?, ?, 1)", meter).rowcount > 0
 
     def reserve(self, claims: Sequence[Claim]) -> bool:
         given = encode([(*meter, hold, room) for meter, room, hold in claims])
         with self._file.opened() as db:
             return db.execute(_RESERVE, {"given": given, "writer": self._writer, "now": time.time()}).rowcount > 0
 
-    def admit(self, key: str, per_minute: int | None, rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
+    def admit(self, rates: Sequence[tuple[str, int]], rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
         now, meters = time.time(), encode([meter for meter, _ in rooms])
-        values = {"key": key, "limit": min(per_minute or 0, 2**62), "now": now, "given": meters, "writer": self._writer}
+        values = {"given": encode([(key, min(limit, 2**62)) for key, limit in rates]), "now": now}
         with self._file.opened() as db:
-            standing = db.execute(_STANDING, values).fetchall() if rooms else []
+            asked = {"given": meters, "writer": self._writer, "now": now}
+            standing = db.execute(_STANDING, asked).fetchall() if rooms else []
             used_up = any(spent >= room for (spent, _), (_, room) in zip(standing, rooms, strict=True))
-            if used_up or not per_minute or db.execute(_ADMIT, values).rowcount:
-                return Admission(0, standing)
-            return Admission(max((at + MINUTE - now for (at,) in db.execute(_BLOCKING, values)), default=1), standing)
+            if used_up or not rates or db.execute(_ADMIT, values).rowcount:
+                return Admission([0] * len(rates), standing)
+            waits = [wait for (wait,) in db.execute(_WAITS, values).fetchall()]
+        return Admission(waits if any(waits) else [1] * len(rates), standing)  # room may have come since
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
         with self._file.opened() as db:
@@ -278,6 +323,7 @@ class SqliteLedger:
             for series, oldest in cutoffs.periods.items():
                 db.execute(f"DELETE FROM {_table(series)} WHERE series = ? AND period < ?", [series, oldest])
             db.execute("DELETE FROM meters WHERE period < ?", [cutoffs.meters])
+            db.execute("DELETE FROM announced WHERE lost_at < ?", [time.time() - LOST_SECONDS])
             db.execute("DELETE FROM holds WHERE until < ?", [time.time()])
             db.execute("DELETE FROM admissions WHERE at < ?", [time.time() - MINUTE])
             db.execute(f"DELETE FROM marks WHERE (mark, position) IN ({_given(2)})", {"given": marks})
@@ -286,6 +332,16 @@ class SqliteLedger:
 
     def close(self) -> None:
         self._file.close()
+
+    def _writes(self, rows: Sequence[Row], meters: Mapping[Meter, float]) -> dict[str, bytes]:
+        """Each statement with what it is given, made before the file is locked."""
+        sums = [(*bucket, *amounts) for bucket, amounts in tally(rows).items()]
+        return {
+            _ADD_ROWS: encode([(number, row.started_at, encode(row).decode()) for number, row in enumerate(rows, 1)]),
+            _ADD_TOTALS: encode([each for each in sums if each[0] not in BREAKDOWNS]),
+            _ADD_BREAKDOWNS: encode([each for each in sums if each[0] in BREAKDOWNS and not self._in_memory]),
+            _ADD_METERS: _amounts(meters.items()),
+        }
 
 
 def _table(series: Series) -> str:
@@ -296,6 +352,11 @@ def _table(series: Series) -> str:
 
 def _amounts(amounts: Iterable[tuple[Meter, float]]) -> bytes:
     return encode([(*meter, amount) for meter, amount in amounts])
+
+
+def _announced(db: Connection, condition: str, values: Mapping[str, object]) -> list[Row]:
+    found = db.execute(f"SELECT json FROM announced WHERE {condition}", values).fetchall()
+    return [_ROW.decode(text) for (text,) in found]
 
 
 def _entries(db: Connection, clauses: str, *values: float) -> list[Entry]:

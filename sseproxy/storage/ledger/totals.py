@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from operator import sub
 from typing import Any, Literal, NamedTuple
@@ -21,8 +21,8 @@ RECENT = 32 * DAY  # no coarser series reaches further back
 # by_all: like days, but also by user, tags and team, and only of the requests that have any of these.
 # by_team, by_user, by_tag: parts of that with fewer labels, so that the usual reports read few sums.
 # attributed: what format 2 wrote in place of those four. It has no team, and is only read.
-# models, keys and months: the days again but coarser, and only the latest, so that the status page reads few sums.
-# They are by day, provider and model; by day and key; and by month and key.
+# models, months: the days again but coarser, and only the latest, so that the status page reads few sums. They are
+# by day, provider and model, and by month and key. keys: format 2 wrote it, and it is only removed.
 Series = Literal[
     "days", "hours", "attempts", "resumed", "answers", "flawed", "models", "keys", "months",
     "by_all", "by_team", "by_user", "by_tag", "attributed",
@@ -101,8 +101,8 @@ def added(parts: Collection[tuple[Any, ...]]) -> Totals:
 
 
 def team_account(team: str) -> str:
-    """What stands for a team where meters and rates name a key. No key's name has a colon."""
-    return f"team:{printable(team)}"
+    """What stands for a team where meters and rates name a key. The tab keeps it apart from a key's name."""
+    return f"team\t{printable(team)}"
 
 
 def meters_of(key: str, moment: float) -> Meters:
@@ -161,7 +161,6 @@ def coarser(sums: dict[Bucket, Totals]) -> dict[Bucket, Totals]:
     for (series, day, key, provider, model, *_), part in sums.items():
         if series == "days":
             parts["models", day, "", provider, model].append(part)
-            parts["keys", day, key, "", ""].append(part)
             parts["months", day[:7], key, "", ""].append(part)
     return _added_up(parts)
 
@@ -201,6 +200,19 @@ def metered(rows: Iterable[Row]) -> dict[Meter, float]:
                 for meter in meters.usd_per_month, meters.usd_per_day:
                     amounts[unpriced_part(meter)] += row.charged.unpriced_usd
     return amounts
+
+
+def without_lost(rows: Sequence[Row], lost: Sequence[Row]) -> tuple[list[Row], dict[Meter, float]]:
+    """The rows to store, and what to add to the meters, when some of the requests were written as lost already.
+
+    Their worker was only paused. They get no second row, and are charged what they used beyond the estimate.
+    """
+    ids, paid = {row.id for row in lost}, metered(lost)
+    others = [row for row in rows if row.id not in ids]
+    amounts = metered(others)
+    for meter, amount in metered(row for row in rows if row.id in ids).items():
+        amounts[meter] = amounts.get(meter, 0) + max(amount - paid.get(meter, 0), 0)
+    return others, amounts
 
 
 def accounts_of(row: Row) -> list[str]:
