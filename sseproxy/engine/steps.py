@@ -85,8 +85,14 @@ def _record(recorder: Recorder, prices: Prices, call: Call, next: Next) -> Reply
     """Prices the record, and gives it to the ledger and the metrics. The outer steps get it with its costs."""
 
     def priced(record: Record) -> None:
+        assert reply
         reply.record = recorder.record(record, prices)
 
+    def so_far() -> Record:
+        return (reply or Reply(call, ())).so_far()  # there is none yet while the body is read, or a hook runs
+
+    reply: Reply | None = None
+    recorder.watch(call.id, so_far, prices)
     reply = next(call)
     reply.on_record.append(priced)
     return reply

@@ -60,7 +60,7 @@ class Keeper:
     def detach(self, call: Call, next: Next) -> Reply:
         """The outermost step. A writer's thread takes the reply with its slot and record, and the client follows."""
         if call.receive and call.caller.header(HEADER) and call.operation is GENERATE and self.store_for(call):
-            call = _with_budget_after_body(call)
+            call = replace(call, budget_after_body=True)
         reply = next(call)
         if (store := self._store) and monotonic() > store.tidy_at:
             store.tidy_at = monotonic() + TIDY_SECONDS
@@ -243,19 +243,6 @@ def _claim(store: AnswerStore, call: Call, new: Entry) -> Entry:
             raise Interrupted("The answer has not begun yet.")
         else:
             sleep(POLL_SECONDS)  # if its worker dies now, this request takes its place
-
-
-def _with_budget_after_body(call: Call) -> Call:
-    """Only the body shows whether a request rejoins an answer, which it may when its budget is spent.
-
-    If it begins one, the reservation still refuses it.
-    """
-    owner, receive = call.owner, call.receive
-    assert receive
-    unbudgeted = replace(owner.settings, tokens_per_day=None, usd_per_day=None, usd_per_month=None)
-    return replace(
-        call, owner=replace(owner, settings=unbudgeted), receive=lambda inner: receive(replace(inner, owner=owner))
-    )
 
 
 def _as_text(header: str) -> str:
