@@ -9,6 +9,7 @@ Requests are checked more strictly: a number that would reach the provider as `n
 import json
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -102,13 +103,24 @@ def check_size(text: bytes) -> int:
     few = min(max(_FEW_VALUES, len(text) // 100), MAX_CONTAINERS, MAX_VALUES)
     if len(text) < few:
         return 0
-    marks = len(text.translate(None, _NO_MARKS))  # those in strings too, which is far quicker than telling them apart
-    return marks if marks < few else _count_values(text)
+    marks = text.translate(None, _NO_MARKS)  # those in strings too, which is far quicker than telling them apart
+    if len(marks) < few:
+        return len(marks)
+    if len(marks) < min(MAX_CONTAINERS, MAX_VALUES):  # no limit is in reach, but the marks in quoted code weigh nothing
+        with suppress(ValueError, RecursionError):
+            return 1 + _count_separators(text) + marks.count(b"{") + marks.count(b"[")
+    del marks  # it may be as large as the text
+    return _count_values(text)
 
 
 def weight_of(text: bytes) -> int:
     """Parsing and translating a text takes memory in proportion to this."""
     return len(text) + check_size(text) * VALUE_BYTES
+
+
+def _count_separators(text: bytes) -> int:
+    """Counts the commas and colons outside strings: one layout has a space after each, and the other has none."""
+    return len(msgspec.json.format(text, indent=0)) - len(msgspec.json.format(text, indent=-1))
 
 
 def _count_values(text: bytes) -> int:

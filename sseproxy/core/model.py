@@ -256,7 +256,7 @@ class Request(Struct, kw_only=True):
 
 
 def text_of(parts: list[Part], separator: str = "\n\n") -> str:
-    return separator.join(part.text for part in parts if isinstance(part, Text | Refusal))
+    return separator.join([part.text for part in parts if isinstance(part, (Text, Refusal))])
 
 
 def qualified(namespace: str | None, name: str) -> str:

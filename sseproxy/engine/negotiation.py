@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Json, without
 from sseproxy.core.profile import Profile
+from sseproxy.core.signatures import holds_envelopes
 from sseproxy.engine.hints import (
     BETA,
     BUDGET,
@@ -120,7 +121,8 @@ class Hints:
     def _has_past_reasoning(self) -> bool:
         if plan := self._plan:
             with suppress(*MISSHAPEN):
-                return plan.asked.has_envelopes or plan.client.wire.drop_reasoning(dict(plan.asked.fields), bool)
+                fields = plan.asked.fields
+                return holds_envelopes(fields) or plan.client.wire.drop_reasoning(dict(fields), bool)
         return False
 
     def _has_only_past_pictures(self) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec.inspect import ListType, StructType, Type, UnionType, type_info
@@ -74,13 +74,23 @@ def _known(value: Any, kind: Type, path: str, dropped: list[str]) -> Any:
         if isinstance(option, ListType) and isinstance(value, list) and not isinstance(value[0], Shape):
             return [_known(each, option.item_type, path, dropped) for each in value]
         if isinstance(option, StructType) and isinstance(value, dict):
-            fields = {field.encode_name: field.type for field in option.fields}
-            if option.forbid_unknown_fields:
-                dropped += [path + name for name in value if name not in fields and value[name] not in (None, [], {})]
-            return {
-                name: _known(value[name], fields[name], f"{path}{name}.", dropped) for name in value if name in fields
-            }
+            return _known_fields(value, option, path, dropped)
     return value
+
+
+def _known_fields(value: Json, kind: StructType, path: str, dropped: list[str]) -> Json:
+    fields, known = _field_types(kind.cls), {}
+    for name, each in value.items():
+        if name in fields:
+            known[name] = each if type(each) is str else _known(each, fields[name], f"{path}{name}.", dropped)
+        elif kind.forbid_unknown_fields and each not in (None, [], {}):
+            dropped.append(path + name)
+    return known
+
+
+@cache
+def _field_types(kind: type[msgspec.Struct]) -> dict[str, Type]:
+    return {field.encode_name: field.type for field in cast(StructType, _type_of(kind)).fields}
 
 
 def _without_nulls(value: Any, name: str = "") -> Any:

@@ -9,7 +9,7 @@ from sseproxy.core.errors import bad_request
 from sseproxy.core.events import Editor
 from sseproxy.core.jsontext import Json
 from sseproxy.core.model import Request
-from sseproxy.core.signatures import is_sealed
+from sseproxy.core.signatures import holds_envelopes, is_sealed
 from sseproxy.formats.interfaces import ClientRequest, Destination, Format, Wire, plain
 from sseproxy.formats.registry import FORMATS
 from sseproxy.translate.editors import FreshCallIds, Stops, ThinkTags, check_stops
@@ -52,7 +52,7 @@ def _forwarded(asked: ClientRequest, wire: Wire, to: Destination) -> Translation
     all_are_foreign = wire.signs_per_key and not to.first_choice
     cap = to.quirks.output_cap(to.model) if to.operation == "generate" else None
     capped = [f"output limit, sent as {cap}"] if cap and wire.output_limit(asked.fields) > cap else []
-    if not (all_are_foreign or asked.has_envelopes):
+    if not (all_are_foreign or holds_envelopes(asked.fields)):
         return Translation(body, capped)
     try:
         dropped = wire.drop_reasoning(body, bool if all_are_foreign else is_sealed)

@@ -171,12 +171,14 @@ def _with_results(calls: list[Call], parts: list[Part]) -> list[Part]:
 
 
 def _result_parts(result: Result) -> list[Part]:
-    parts = [each for part in result.parts for each in unpacked(part)]
-    return [
-        _placeholder(part) if isinstance(part, Media) and not (part.is_image or (part.is_pdf and part.data)) else part
-        for part in parts
-        if isinstance(part, Media) or (isinstance(part, Text) and part.text.strip())
-    ]
+    parts: list[Part] = []
+    for packed in result.parts:
+        for part in unpacked(packed):
+            if isinstance(part, Text) and _has_words(part):
+                parts.append(part)
+            elif isinstance(part, Media):
+                parts.append(part if part.is_image or (part.is_pdf and part.data) else _placeholder(part))
+    return parts
 
 
 def _placeholder(media: Media) -> Text:

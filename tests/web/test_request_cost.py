@@ -41,6 +41,17 @@ def test_what_is_inside_a_string_does_not_count(shift):
     check_size(b" " * shift + json.dumps('\\"[{,:' * 400_000).encode())
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("tail", ["", "\ud83d", float("nan")], ids=["plain", "half a pair", "NaN"])
+def test_values_weigh_but_the_commas_and_colons_of_quoted_code_do_not(indent, tail):
+    turns = [{"text": 'f(a, b="c\\", d): e\n' * 20}] * 500
+    assert check_size(json.dumps([*turns, tail], indent=indent).encode()) == 1 + 3 * len(turns) + 1
+
+
+def test_nested_lists_weigh_though_no_comma_is_in_them():
+    assert check_size(array(b"[" * 50 + b"0" + b"]" * 50, 200)) == 1 + 51 * 200
+
+
 def test_a_request_past_the_limits_is_refused_without_being_parsed(provider, single):
     url = single("anthropic").url + route("openai")
     body = b'{"model": "m", "messages": %b}' % array(b"[]", 3_000_000)
