@@ -17,15 +17,12 @@ from sseproxy.config.schema import ClientKey, Server, Team
 from sseproxy.core.errors import ApiError
 from sseproxy.core.events import Editor
 from sseproxy.core.jsontext import Fields
-from sseproxy.core.signatures import MARK
 from sseproxy.engine.attribution import Attribution
 from sseproxy.formats.interfaces import ClientRequest, Format
 from sseproxy.monitoring.captures import Capture
 from sseproxy.operations.operation import Operation
 from sseproxy.operations.registry import OPERATIONS
 from sseproxy.routing.router import Route
-
-ENVELOPE_MARK = MARK.encode()
 
 
 class Owner(Struct, frozen=True, kw_only=True):
@@ -101,6 +98,5 @@ class Call(Struct, frozen=True, kw_only=True):
         """The call as if its client had sent this body. A request that has no body stays as it is."""
         if not self.read:
             return self
-        has_envelopes = any(ENVELOPE_MARK in bytes(value) for value in body.values())
-        asked = replace(self.read(body), has_envelopes=has_envelopes, echoed=self.asked.echoed)
+        asked = replace(self.read(body), echoed=self.asked.echoed)
         return replace(self, body=body).asking(asked)

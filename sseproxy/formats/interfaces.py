@@ -47,7 +47,6 @@ class ClientRequest(Struct, kw_only=True, frozen=True):
     model: str = ""
     stream: bool = False
     fields: Fields = {}
-    has_envelopes: bool = False  # the body may hold reasoning that a translation sealed
     choices: int = 1
     wants_usage: bool = True
     array: bool = False  # stream a JSON array, not events

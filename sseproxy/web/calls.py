@@ -10,7 +10,7 @@ from werkzeug import Request, Response
 from sseproxy.core.errors import ApiError
 from sseproxy.core.jsontext import Fields, dumps
 from sseproxy.engine.attribution import Attribution, request_id_of, tags_of, user_of
-from sseproxy.engine.call import ENVELOPE_MARK, Call, Caller
+from sseproxy.engine.call import Call, Caller
 from sseproxy.formats.interfaces import ClientRequest, Format, Wire, fields_of
 from sseproxy.upstream.bodies import Upload
 from sseproxy.web.bodies import read_body, read_form
@@ -86,7 +86,7 @@ def _receive(
     body = fields_of(text, "body")
     if deployment:
         body["model"] = Raw(dumps(deployment))
-    asked = replace(read(body), has_envelopes=ENVELOPE_MARK in text)
+    asked = read(body)
     attribution = replace(call.attribution, user=call.owner.user or user_of(asked.fields))
     return replace(call, receive=None, body=body, read=read, attribution=attribution).asking(asked)
 
