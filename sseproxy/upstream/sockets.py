@@ -34,6 +34,7 @@ class _Received(BytesIO):
         self._file = file  # the socket stays open until this is closed
         self._is_tls = isinstance(sock, ssl.SSLSocket) or not isinstance(sock, socket.socket)
         self._tls_may_have_more = self._has_ended = False
+        self._size = 0
         self._fault: OSError | None = None
         sock.settimeout(0)
 
@@ -53,7 +54,12 @@ class _Received(BytesIO):
             self._tls_may_have_more = False
             if not _would_block(error):
                 self._has_ended, self._fault = True, error.with_traceback(None)  # the bytes before it go first
+        self._size = len(unread) + len(arrived)
         super().__init__(unread + arrived)
+
+    def has_more_than(self, size: int) -> bool:
+        """The end of the connection counts as more."""
+        return self._has_ended or self._size - self.tell() > size
 
     def read1(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
@@ -139,6 +145,8 @@ class SocketResponse(http.client.HTTPResponse):
                 position, chunk_left = received.tell(), self.chunk_left
                 chunks.append(super().read1(READ_SIZE))
                 self._is_over = not chunks[-1] or self.length == 0
+                if self._is_over or not received.has_more_than(len(b"\r\n") if self.chunk_left == 0 else 0):
+                    break  # the usual way out, since a read that is undone costs as much as an event
         except _NotYet:
             if received.tell() - position > MAX_FRAMING:
                 self._is_over, self._fault = True, http.client.LineTooLong("chunk framing")

@@ -1,4 +1,4 @@
-"""A pool of daemon threads, which serve requests and read replies.
+"""A pool of daemon threads, which serve requests and make calls to providers.
 
 A `ThreadPoolExecutor` would keep a program from exiting while a stream is open, and never lets an idle thread go.
 """

@@ -3,10 +3,11 @@
 import json
 import sys
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import pytest
 
-from sseproxy.server.load import FEW_REQUESTS, Saturation, WorkerLoads
+from sseproxy.server.load import FEW_REQUESTS, READS_PER_SAMPLE, Saturation, WorkerLoads
 from sseproxy.server.refusals import SATURATED, Refusals
 from tests.support.client import ask, send
 from tests.support.environment import PATIENCE, ROOT, wait_for
@@ -57,6 +58,18 @@ class Worker:
 )
 def test_only_many_streams_that_keep_each_other_waiting_saturate_a_worker(load, saturated):
     assert Worker().run(**load) == saturated
+
+
+@pytest.mark.parametrize(("wait", "saturated"), [(0.02, True), (0.0002, False)])
+def test_reads_are_late_when_their_threads_wait_long_for_a_turn(monkeypatch, wait, saturated):
+    worker, waits = Worker(), []
+    clock = SimpleNamespace(sleep=lambda _: waits.append(wait), monotonic=lambda: sum(waits))
+    monkeypatch.setattr("sseproxy.server.load.time", clock)
+    for _ in range(8):
+        for _ in range(640):
+            worker.saturation.note_read()
+        worker.run(1, reads=0)
+    assert worker.saturation.saturated == saturated and len(waits) == 8 * 640 / READS_PER_SAMPLE
 
 
 def test_a_slow_turn_of_the_loop_counts_double_but_decides_nothing_alone():
