@@ -49,6 +49,21 @@ def test_a_redis_hash_of_version_1_opens(on_redis, redis_server):
     assert_opens_version_1(on_redis)
 
 
+def test_a_store_of_version_2_opens(anywhere, request):
+    if anywhere.ledger.startswith("redis:"):
+        fields = json.loads((HERE / "keys-version-2.json").read_text())
+        request.getfixturevalue("redis_server").client().hset("sseproxy:client-keys", mapping=fields)
+    else:
+        shutil.copy(HERE / "keys-version-2.db", anywhere.folder / "sseproxy.keys.db")
+    gateway = anywhere.gateway()
+    statuses = {"laptop": 200, "revoked": 401, "new": 200, "overlapping": 200, "ended": 401}
+    assert {name: gateway.ask(f"made-up-{name}-key").status_code for name in statuses} == statuses
+    member = gateway.get("/admin/keys/member", SAMPLES["laptop"]).json
+    assert (member["team"], member["last_change"]) == ("search", {"at": "2026-12-03T00:00:00Z", "by": "user:ada"})
+    [team] = gateway.get("/admin/teams", SAMPLES["laptop"]).json
+    assert (team["name"], team["usd_per_month"], team["requests_per_minute"]) == ("search", 100, 600)
+
+
 @pytest.mark.parametrize(
     ("statement", "message"),
     [

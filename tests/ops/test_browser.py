@@ -3,22 +3,25 @@
 import os
 import re
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import requests
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.select import Select
 from werkzeug import Response
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
 from sseproxy import Config, Gateway
+from sseproxy.storage.ledger.store import open_ledger
 from sseproxy.web.threaded import serving
 from tests.ops.programs import program
-from tests.ops.samples import HOSTILE
+from tests.ops.samples import HOSTILE, row
 from tests.support import answers
-from tests.support.environment import wait_for
+from tests.support.environment import made_up_key, wait_for
 from tests.support.provider import HANG, RESET, Reply, answering, refusal
 from tests.support.questions import question, route
 
@@ -65,9 +68,12 @@ class Browser:
         return " ".join(self.find(selector).text.split())
 
     def follow(self, act):
-        before = self.driver.current_url
+        self.run("window.isOld = true")
         act()
-        wait_for(lambda: self.driver.current_url != before and self.run("return document.readyState") == "complete")
+        wait_for(lambda: self.run("return !window.isOld && document.readyState == 'complete'"))
+
+    def click(self, text):
+        self.follow(self.driver.find_element(By.LINK_TEXT, text).click)
 
     def run(self, script):
         return self.driver.execute_script(script)
@@ -166,13 +172,86 @@ def test_an_old_request_is_found_by_its_id_and_through_the_tiles(browser, site, 
             assert f"Request failed {cut}" in browser.text() and browser.fits()
         browser.follow(browser.find("[href*=tag]").click)
         assert "main/cut" in browser.text("#requests") and "clean" not in browser.text("#requests")
-        browser.follow(browser.open(site.url).find(".tiles [href$=failed]").click)
+        browser.follow(browser.open(site.url).find(".tiles [href*='ending=failed']").click)
         browser.follow(browser.find(".when a").click)
         assert cut in browser.text()
         browser.open(site.url + "/requests")
         assert re.search(r"clean . \d+, \d+ [\d.]+ m?s [\d.]+ m?s", browser.text("#requests tbody tr"))
         browser.follow(browser.find("[rel=next]").click)
         assert "Newest" in browser.text(".paging")
+
+
+@pytest.mark.parametrize("width", [PHONE, DESKTOP])
+def test_last_months_spend_is_read_by_tag(browser, site, tmp_path, width):
+    last_month = datetime.now(UTC).replace(day=1) - timedelta(days=10)
+    projects = {"atlas": 12.5, "beacon": 3, HOSTILE[0]: 0.5}
+    with closing(open_ledger(tmp_path / "ledger.db")) as ledger:
+        ledger.append([row(started_at=last_month.timestamp(), usd=n, tags={"project": p}) for p, n in projects.items()])
+    site.ask(headers={"x-sseproxy-tags": "project=atlas"})
+    browser.use(width)
+    browser.open(site.url)
+    browser.click("Spend")
+    browser.click("Last month")
+    Select(browser.find("[name=by]")).select_by_visible_text("tag project")
+    browser.follow(browser.find(".filters button").click)
+    assert re.search(r"atlas \$12.50 78% .* beacon \$3.00 19% .*<script>", browser.text("#groups")) and browser.fits()
+    assert browser.text("#chart").startswith("$16.00") and f"{last_month:%Y-%m-%d} 3 $16.00" in browser.text(".numbers")
+    assert '"beacon",1,1,' in requests.get(browser.find("[href*=csv]").get_attribute("href"), timeout=30).text
+    browser.click("atlas")
+    assert browser.text("#requests").count("clean") == 1
+
+
+@pytest.mark.parametrize("width", [PHONE, DESKTOP])
+def test_a_key_is_made_changed_rotated_and_revoked(browser, provider, tmp_path, monkeypatch, width):
+    monkeypatch.setenv("ADMIN_KEY", admin := made_up_key("ADMIN_KEY"))
+    tables = {
+        "server": {"ledger": str(tmp_path / "ledger.db")},
+        "providers": {"main": provider.table("openai")},
+        "keys": {"root": {"key_env": "ADMIN_KEY", "admin": True}},
+        "teams": {"search": {}},
+    }
+    gateway = Gateway(Config.from_dict(tables))
+
+    def status(key):
+        asked = {"json": question("openai", "m"), "headers": {"x-api-key": key}, "buffered": True}
+        return Client(gateway).post(route("openai"), **asked).status_code
+
+    def submit(form):
+        assert browser.fits() and min(contrast(*pair) for pair in browser.run(COLOURS)) >= 4.5
+        browser.follow(browser.find(f"{form} button").click)
+
+    with closing(gateway), serving(DispatcherMiddleware(Response(status=404), {"/llm": gateway})) as port:
+        browser.use(width)
+        browser.open(f"http://any:{admin}@127.0.0.1:{port}/llm/")  # the browser keeps the login
+        browser.open(f"http://127.0.0.1:{port}/llm/keys").find("#add summary").click()
+        browser.find("#add [name=name]").send_keys("ada@example.com")
+        browser.find("[name=tokens_per_day]").send_keys("many")
+        Select(browser.find("#add [name=team]")).select_by_visible_text("search")
+        submit("#add")
+        assert "tokens_per_day: expected a whole number" in browser.text()
+        browser.find("[name=tokens_per_day]").clear()
+        browser.find("[name=tokens_per_day]").send_keys("1")
+        submit("#add")
+        first = browser.text("#secret pre")
+        assert [status(first), status(first)] == [200, 429]
+        browser.driver.refresh()
+        assert first not in browser.driver.page_source and "team search blocked" in browser.text("#keys")
+
+        browser.find("[name=tokens_per_day]").clear()
+        submit("#change")
+        assert "active" in browser.text("#keys") and "by root" in browser.text("#history")
+        Select(browser.find("[name=overlap]")).select_by_visible_text("in an hour")
+        submit("#rotate")
+        second = browser.text("#secret pre")
+        browser.driver.refresh()
+        assert [status(first), status(second)] == [200, 200] and "old secret works until" in browser.text("#history")
+
+        browser.find("#revoke [type=checkbox]").click()
+        submit("#revoke")
+        assert [status(first), status(second)] == [401, 401]
+        browser.click("Keys")
+        browser.click("revoked 1")
+        assert "ada@example.com team search revoked" in browser.text("#keys") and browser.fits()
 
 
 def contrast(*colours):
@@ -192,7 +271,7 @@ def test_every_page_fits_can_be_read_and_runs_nothing_foreign(browser, site, pro
     for name in (*HOSTILE, "long" * 50):
         site.ask(f"spare/{name}", user=name)
     last = site.ask(times=3, user=HOSTILE[0])
-    for path in "/", "/keys", "/requests", f"/requests/{last}":
+    for path in "/", "/keys", "/spend?by=user", "/requests", f"/requests/{last}":
         assert browser.open(site.url + path).fits(), path
         assert "sseproxy" in browser.driver.title and browser.run("return document.scripts.length") == (path == "/")
         assert path == "/keys" or "document.title=" in browser.text()
