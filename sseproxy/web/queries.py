@@ -5,6 +5,7 @@ from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date
 from math import inf
+from statistics import median
 from typing import NamedTuple, Self
 
 from sseproxy.accounting.open_requests import OpenRequest
@@ -62,7 +63,7 @@ class RequestQuery(NamedTuple):
     def page(self, ledger: Ledger) -> Page:
         deadline = time.monotonic() + SEARCH_SECONDS
         floor = _position_at(ledger, self.since - DISORDER, max) if self.since > -inf else 0
-        older = self.before or (_position_at(ledger, self.until + DISORDER, min) if self.until < inf else None)
+        older = self.before or (_position_at(ledger, self.until + DISORDER, median) if self.until < inf else None)
         rows: list[Row] = []
         while True:
             more, older = search(ledger, self.wanted, PAGE - len(rows), older)

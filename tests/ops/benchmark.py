@@ -29,12 +29,25 @@ from tests.support.serve import Served
 
 KEYS, TARGETS, TURN, BATCH = 1000, 80, 50, 5000
 LIMITS = {"requests_per_minute": 10**6, "tokens_per_day": 10**12, "usd_per_day": 1e6, "usd_per_month": 1e6}
-PAGES = ["/", "/keys", "/requests?id=ticket-7", "/requests?key_name=key0&provider=p1"]
+DAYS_AGO = {days: time.strftime("%Y-%m-%d", time.gmtime(time.time() - days * 86400)) for days in (15, 20, 30)}
+PAGES = [
+    "/",
+    "/keys",
+    "/keys/key0",
+    "/requests",
+    "/requests?open=true",
+    "/requests?id=ticket-7",
+    "/requests?key_name=key0&provider=p1",
+    f"/requests?since={DAYS_AGO[20]}&until={DAYS_AGO[15]}",
+    *(f"/spend?by={by}&since={DAYS_AGO[30]}" for by in ("key", "team", "user", "model", "provider", "tag:project")),
+    f"/spend.csv?by=key&since={DAYS_AGO[30]}",
+    "/admin/keys",
+]
 QUESTION = json.dumps({"model": "any", "messages": [{"role": "user", "content": "Hello"}]})
 
 
 def month_of_rows(count):
-    """In batches: requests from 1,000 keys and 500 users to 80 providers, each with a tag and all three ids."""
+    """In batches: requests from 1,000 keys, 20 teams and 500 users to 80 providers, each with a tag and three ids."""
     step, now = 30 * 86400 / count, time.time()
 
     def numbered(n):
@@ -42,7 +55,9 @@ def month_of_rows(count):
             provider=f"p{(n // KEYS * 2 + n % 2) % TARGETS}", model="m", ending="clean", request_id=f"vendor-{n}"
         )
         names = {"user": f"user{n % 500}", "tags": {"project": f"project{n % 5}"}, "caller_request_id": f"ticket-{n}"}
-        return row(key=f"key{n % KEYS}", started_at=now - (count - n) * step, attempts=[attempt], **names)
+        return row(
+            key=f"key{n % KEYS}", team=f"team{n % 20}", started_at=now - (count - n) * step, attempts=[attempt], **names
+        )
 
     for first in range(0, count, BATCH):
         yield [numbered(n) for n in range(first, first + BATCH)]
@@ -113,7 +128,7 @@ def rows(location, options):
         print(f"{options.rows:,} rows")
         report("finding a row by its id", lambda: find(ledger, "vendor-7")[0])
         report("two common filters that never meet", lambda: search(ledger, Filter(key="key0", provider="p1"), 25))
-    print(f"  {'size per row':<42}{size_of(place) / options.rows:6.0f} bytes")
+    print(f"  {'size per row':<52}{size_of(place) / options.rows:6.0f} bytes")
     for words in "--version", "show ticket-7", "usage --by day", "usage --by model", "usage --by tag:project":
         where = [] if words == "--version" else ["--ledger", str(place)]
         command = [sys.executable, "-m", "sseproxy", *words.split(), *where]
@@ -165,7 +180,7 @@ def seconds(action):
 
 
 def report(what, action):
-    print(f"  {what:<42}{min(seconds(action) for _ in range(3)) * 1e3:6.0f} ms")
+    print(f"  {what:<52}{min(seconds(action) for _ in range(3)) * 1e3:6.0f} ms")
 
 
 def main():

@@ -61,9 +61,11 @@ def test_a_cut_attempts_cost_is_marked_as_an_estimate(operations, before, costs,
     assert "<code>~</code> marks an estimate" in page and "<code>&gt;</code> marks a cost" in page
 
 
-def test_a_continued_answer_says_by_whom(chain, provider):
-    provider.script("first", Reply(*answers.stream("openai").cut, RESET))
-    gateway = chain(on_cut="continue")
+def test_a_continued_answer_says_by_whom(embed, provider):
+    provider.script("brittle", Reply(*answers.stream("openai").cut, RESET))
+    gateway = embed(
+        {name: provider.table("openai") for name in "ab"}, {"m": ["a/brittle", "b/second"]}, on_cut="continue"
+    )
     ask(gateway.url, "openai", stream=True).read()
     assert "b/second continued the answer. Provider's status 200" in page_of(gateway, "attempts")
     assert "2 attempts, continued" in get(gateway.url + "/requests")
