@@ -15,7 +15,17 @@ from sseproxy.core.record import Attempt
 from sseproxy.storage.ledger.interface import Ledger
 from sseproxy.storage.ledger.rows import TOKEN_KINDS, Row, counts, lacks_usage
 from sseproxy.storage.ledger.store import Story
-from sseproxy.storage.ledger.totals import ATTRIBUTED_LABELS, BREAKDOWNS, LABELS, Totals, added, dollars
+from sseproxy.storage.ledger.totals import (
+    ATTRIBUTED_LABELS,
+    BREAKDOWNS,
+    LABELS,
+    RECENT,
+    Series,
+    Totals,
+    added,
+    day_of,
+    dollars,
+)
 
 Groups = dict[tuple[str, ...], Totals]
 Facts = dict[str, str | None]  # those without a value are left out
@@ -36,8 +46,9 @@ def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) ->
     """By some of day, key, provider, model, team, user and tag:NAME. A request that lacks one has an empty label."""
     labels = ["period" if name == "day" else "tags" if name.startswith("tag:") else name for name in by]
     plain = [label for label in labels if label in LABELS]
+    daily: Series = "models" if "key" not in labels and _is_in_models(ledger, first_day) else "days"
     if plain == labels:
-        return ledger.totals("days", labels, first_day, last_day)
+        return ledger.totals(daily, labels, first_day, last_day)
 
     # Only requests with a team, a user or tags are in a breakdown. The others are what is left of the days'
     # totals, which are read last so that they hold every request that the other reads saw.
@@ -47,7 +58,7 @@ def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) ->
         *_of_format_2(ledger, labels, first_day, last_day),
     ]
     parts: defaultdict[tuple[str, ...], list[tuple[float, ...]]] = defaultdict(list)
-    for values, sums in ledger.totals("days", plain or ["period"], first_day, last_day).items():
+    for values, sums in ledger.totals(daily, plain or ["period"], first_day, last_day).items():
         known = dict(zip(plain, values, strict=False))
         parts[tuple(known.get(label, "") for label in labels)].append(sums)
     for values, sums in attributed:
@@ -57,6 +68,13 @@ def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) ->
     groups = {values: added(each) for values, each in parts.items()}
     rounded = {values: sums._replace(usd=abs(round(sums.usd, 9))) for values, sums in groups.items()}
     return {values: sums for values, sums in rounded.items() if any(sums)}
+
+
+def _is_in_models(ledger: Ledger, first_day: str) -> bool:
+    """That series is far smaller. It has only the latest days, and rows of format 1 only once they are indexed."""
+    if first_day <= day_of(time.time() - RECENT):
+        return False
+    return all(row.charged for _, row in ledger.entries(1, ledger.indexed_to(), oldest_first=True))
 
 
 def _of_format_2(
@@ -203,10 +221,9 @@ def sequel_of(attempt: Attempt, row: Row) -> str | None:
     later = row.attempts[next(number for number, each in enumerate(row.attempts, 1) if each is attempt) :]
     if attempt.resumed and later:
         heir = next((each for each in later if each.first_output_seconds is not None), later[-1])
-        if heir.first_output_seconds is None and heir.ending in ("failed", "abandoned"):
-            return f"It broke off after output, and {heir.target} was asked for the rest."
-        verb = "restarted" if "restarted" in row.repairs and "continued" not in row.repairs else "continued"
-        return f"It broke off after output, and {heir.target} {verb} the answer."
+        deeds = " or ".join(each for each in ("continued", "restarted") if each in row.repairs)
+        deed = f"{deeds} the answer" if deeds else "was asked for the rest"
+        return f"It broke off after output, and {heir.target} {deed}."
     if attempt.ending == "abandoned":
         return "The client left before it ended." if row.ending == "abandoned" else "The gateway stopped it."
     return None

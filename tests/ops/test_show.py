@@ -62,7 +62,7 @@ Request own
 Attempt 1: paid/a
   ending           failed, status 200
   error            It broke off.
-  then             It broke off after output, and paid/b continued the answer.
+  then             It broke off after output, and paid/b was asked for the rest.
   provider's id    req_1
   time             1.00 s, from 0.00 s into the request
   estimate         100 input, 60 output

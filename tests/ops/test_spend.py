@@ -45,6 +45,15 @@ def test_a_past_month_by_each_kind_of_group(site):
         assert '<option value="tag:project"' in page
 
 
+@pytest.mark.parametrize("by", ["key", "team", "model", "provider", "tag:project"])
+def test_this_month_is_the_default_and_adds_up_as_a_longer_period_does(operations, location, by):
+    ops = operations(location)
+    for fields in {}, {"team": "search", "tags": {"project": "atlas"}}, {"provider": "unpriced", "key": "other"}:
+        ops.record(record(**fields))
+    month, always = (spend_page(site_of(ops), {"by": by, "since": since})[0] for since in ("", "2001-01-01"))
+    assert text_of(month, "groups") == text_of(always, "groups") and text_of(month, "chart").startswith(">$0.20")
+
+
 def test_a_group_leads_to_its_requests_in_that_period(site):
     link = re.search(r'href="/requests\?(.*?)">atlas', spend_page(site, MARCH | {"by": "tag:project"})[0])[1]
     page, _ = requests_page(site, dict(parse_qsl(html.unescape(link))))

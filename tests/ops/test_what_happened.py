@@ -21,7 +21,7 @@ from tests.ops.samples import record
 from tests.support import answers
 from tests.support.client import ask, send
 from tests.support.environment import made_up_key, wait_for
-from tests.support.provider import HANG, RESET, Reply, refusal
+from tests.support.provider import HANG, RESET, Reply, answering, refusal
 from tests.support.questions import question, route
 
 ADMIN = {"x-api-key": made_up_key("ADMIN_KEY")}
@@ -63,6 +63,7 @@ def test_a_cut_attempts_cost_is_marked_as_an_estimate(operations, before, costs,
 
 def test_a_continued_answer_says_by_whom(embed, provider):
     provider.script("brittle", Reply(*answers.stream("openai").cut, RESET))
+    provider.script("second", answering(answers.Answer((" And so it ends.",))))
     gateway = embed(
         {name: provider.table("openai") for name in "ab"}, {"m": ["a/brittle", "b/second"]}, on_cut="continue"
     )

@@ -72,10 +72,9 @@ def _periods(today: date) -> dict[str, tuple[date, date]]:
 
 def _figures(ledger: Ledger, by: str, first: date, last: date) -> dict[str, Any]:
     days = first.isoformat(), last.isoformat()
-    groups = grouped(ledger, [by], *days)
+    groups, daily = _read(ledger, by, *days)
     ranked = sorted(groups.items(), key=lambda each: (-each[1].usd, -each[1].requests, each[0]))
     coloured = [name for (name,), sums in ranked[:COLOURS] if sums.usd] if len(groups) <= MAX_SPLIT else []
-    daily = grouped(ledger, ["day", by] if coloured else ["day"], *days)
     period = {"since": first.isoformat(), "until": min(last, date.max - ONE_DAY) + ONE_DAY}
     return {
         "choices": dict.fromkeys([*CHOICES, *_tags(ledger, *days), by]),
@@ -85,6 +84,17 @@ def _figures(ledger: Ledger, by: str, first: date, last: date) -> dict[str, Any]
         "coloured": coloured,
         "bars": _bars(daily, coloured, first, last) if daily else [],
     }
+
+
+def _read(ledger: Ledger, by: str, first: str, last: str) -> tuple[Groups, Groups]:
+    """Returns the sums by group, and those by day and, unless there are very many, by group."""
+    if by in ("key", "user"):
+        groups = grouped(ledger, [by], first, last)
+        return groups, grouped(ledger, ["day", by] if len(groups) <= MAX_SPLIT else ["day"], first, last)
+    daily, parts = grouped(ledger, ["day", by], first, last), defaultdict(list)
+    for labels, sums in daily.items():
+        parts[labels[1:]].append(sums)
+    return {labels: added(each) for labels, each in parts.items()}, daily
 
 
 def _tags(ledger: Ledger, first: str, last: str) -> list[str]:
