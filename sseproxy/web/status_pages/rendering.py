@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 # The pages work without this. Browsers offer the clipboard on HTTPS and loopback only; elsewhere the text is selected.
+# The overview replaces all above its snippets every few seconds.
 # A page that shows a new secret forgets its form, so that a refresh does not rotate the key again.
 SCRIPT = """
 const secret = document.querySelector("#secret");
@@ -39,11 +40,31 @@ for (const button of document.querySelectorAll("button.copy")) {
     button.textContent = navigator.clipboard ? "Copied" : "Selected";
   };
 }
+const clients = document.querySelector("#clients");
+async function refresh() {
+  const selected = getSelection().isCollapsed ? null : getSelection().anchorNode;
+  const inUse = [selected, document.querySelector("main :focus-visible")].some(each => each && !clients.contains(each));
+  try {
+    if (document.hidden || inUse) return;
+    const address = location.origin + location.pathname + location.search;
+    const reply = await fetch(address, {signal: AbortSignal.timeout(10000)});
+    const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
+    const parts = [...fresh.querySelector("#clients").parentNode.querySelectorAll(":scope > :has(~ #clients)")];
+    while (clients.previousSibling) clients.previousSibling.remove();
+    clients.before(...parts);
+    document.querySelector("footer").replaceWith(fresh.querySelector("footer"));
+  } catch {
+    document.querySelector("#stale").hidden = false;
+  } finally {
+    setTimeout(refresh, 4000);
+  }
+}
+if (clients) setTimeout(refresh, 4000);
 """
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
 POLICY = (
     f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{_SCRIPT_HASH}';"
-    " base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+    " connect-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 )
 
 
