@@ -102,8 +102,8 @@ class RowWriter:
         while True:
             behind = False
             try:
-                self.health.watch(self.open_requests.announce)
                 self.flush()
+                self.health.watch(self.open_requests.announce)
                 self._write_lost()
                 self._alert()
                 if self._cooldowns:

@@ -75,9 +75,10 @@ class History(Struct, kw_only=True, omit_defaults=True):
     def is_out(self) -> bool:
         return self.trouble is not None and self.trouble.state != "degraded"
 
-    @property
-    def patience(self) -> float:
-        return min(max(2 * self.longest_wait, LEAST_PATIENCE), MOST_PATIENCE)
+    def is_overdue(self, silent_seconds: float, now: float) -> bool:
+        """Whether the silence of an open request counts. It is only slow if a later one has been answered."""
+        patience = min(max(2 * self.longest_wait, LEAST_PATIENCE), MOST_PATIENCE)
+        return silent_seconds >= patience and now - silent_seconds >= self.answered_at
 
     def bad_parts(self, now: float) -> dict[str, Fault]:
         """The models and keys that keep failing, although another has answered since they began to."""
@@ -117,12 +118,10 @@ class History(Struct, kw_only=True, omit_defaults=True):
             return
         went_wrong = began if attempt.first_output_seconds is None else ended - attempt.silent_seconds
         is_news = went_wrong >= self.answered_at  # unlike a time-out that outlasted a hang
-        if attempt.ending == "abandoned" and not is_news:
-            return  # later requests were answered, so this one was only slow
         setback = Setback(
             model=_text(attempt.model),
             key=attempt.key,
-            status=attempt.status,
+            status=attempt.status if attempt.sent_status is None else attempt.sent_status or None,
             reason=_text(attempt.error or _silence(attempt, sighting.is_open)),
             request_id=record.id,
         )
@@ -177,6 +176,8 @@ class History(Struct, kw_only=True, omit_defaults=True):
         """None if the attempt says nothing about the provider."""
         if attempt.ending == "failed":
             return _blamed(sighting, attempt)
+        if sighting.is_open and attempt is sighting.record.attempts[-1]:  # it is overdue
+            return "silent"
         has_output = attempt.first_output_seconds is not None
         if attempt.ending != "abandoned" or (has_output and attempt.silent_seconds < FLOWING):
             return "answered"

@@ -59,7 +59,7 @@ class HealthTracker:
                 self._refresh()
             histories = _decoded(self._last_read) if records else {}
             for record in records:
-                self._see_open(record, (histories.get(record.attempts[-1].provider) or History()).patience)
+                self._see_open(record, histories.get(record.attempts[-1].provider) or History())
 
     def share(self) -> None:
         """If other workers keep writing first, or the ledger fails, the sightings wait for the next call."""
@@ -86,13 +86,13 @@ class HealthTracker:
             self._refresh()
             return updated(self._last_read, self._unshared)[0]
 
-    def _see_open(self, record: Record, patience: float) -> None:
+    def _see_open(self, record: Record, history: History) -> None:
         told, last = self._told.setdefault(record.id, _Told()), record.attempts[-1]
         ended = len(record.attempts) - 1
         news = _untold(record.attempts[:ended], told)
         told.ended = ended
         is_running = last.ending == "abandoned"
-        if is_running and told.silent != ended and last.silent_seconds >= patience:
+        if is_running and told.silent != ended and history.is_overdue(last.silent_seconds, time.time()):
             told.silent = ended
             news.append(last)
         takes = is_running and last.first_output_seconds is not None and not told.taken

@@ -145,8 +145,11 @@ def test_one_bad_model_or_key_is_named_and_is_no_outage(working, bad, part):
     assert working.add(REFUSED, 3).state == "down"
 
 
-def test_a_request_that_is_slow_while_later_ones_are_answered_is_no_hang(working):
-    assert working.add(GAVE_UP, 5).state == "healthy"
+def test_an_open_request_is_overdue_unless_a_later_one_was_answered_or_such_waits_are_usual(working):
+    assert not working.history.is_overdue(30, working.now)
+    assert [working.history.is_overdue(seconds, working.now + 40) for seconds in (9, 11)] == [False, True]
+    working.wait(60).add(GOOD | {"first_output_seconds": 25, "seconds": 30})
+    assert [working.history.is_overdue(seconds, working.now + 100) for seconds in (45, 55)] == [False, True]
 
 
 def test_workers_that_write_at_once_lose_nothing(operations, location):

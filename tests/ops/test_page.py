@@ -185,11 +185,12 @@ def test_each_snippet_is_valid_in_its_language_whatever_the_host_and_model(opera
         assert {url, model} <= set(compile(code, "snippet", "exec").co_consts)
 
 
-def test_a_placeholder_is_explained_until_a_model_has_answered(operations):
+def test_snippets_wait_for_the_name_of_a_model(operations):
     ops = operations(False)
-    assert "Replace MODEL with the name of a model that paid offers" in text_of(status_page(ops), "clients")
+    assert "Name a model that paid offers, with paid/ before it" in text_of(page := status_page(ops), "clients")
+    assert snippets(page) == []
     ops.record(record("paid/real"))
-    assert "MODEL" not in (text := text_of(status_page(ops), "clients")) and "--model paid/real" in text
+    assert "--model paid/real" in text_of(status_page(ops), "clients")
 
 
 def test_the_calls_work_as_they_stand(provider, embed, monkeypatch, capsys):

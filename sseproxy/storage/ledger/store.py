@@ -96,7 +96,7 @@ class Story(NamedTuple):
     """The requests that shared one kept answer."""
 
     answer_id: str  # that of the request which began it
-    rows: list[Row]  # oldest first. The first request has none while it runs, or if its worker was killed
+    rows: list[Row]  # oldest first. The first request has none while it runs
     is_cut: bool  # there are more, and only the first request and the newest others are here
 
     @property

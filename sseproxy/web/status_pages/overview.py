@@ -1,9 +1,11 @@
 """The first page: what is wrong now, then traffic, providers, keys and the latest requests."""
 
+import re
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
 
+from sseproxy.accounting.open_requests import OpenRequest
 from sseproxy.config import Config
 from sseproxy.monitoring.health import History, State
 from sseproxy.storage.ledger.interface import Ledger
@@ -18,13 +20,17 @@ TOP = 8
 FLAW_DAYS = 7
 FLAW_ROWS = 20
 MAX_MODEL = 200
-PLACEHOLDER = "MODEL"
+WAITING = 2.0  # seconds of silence from which a request is shown as waiting
+_CANNOT_CHAT = re.compile(
+    r"embed|rerank|moderat|whisper|transcri|\b(tts|bge|e5|gte|minilm|dall-e|gpt-image|imagen)\b", re.I
+)
 
 
 class ProviderHealth(NamedTuple):
     name: str
     state: State
     history: History
+    silences: list[float]  # of the open requests that wait for it
 
 
 class FlawRate(NamedTuple):
@@ -44,7 +50,7 @@ def overview(site: Site, query: Mapping[str, str]) -> str:
     except StoreError as error:
         figures, problem = {}, str(error)
     chosen = query.get("model", "").strip()[:MAX_MODEL]
-    known = _models(site.config, figures.get("recent", []))
+    known = _models(site.config, figures.get("recent", []), figures.get("flaw_rates", []))
     model = chosen if chosen and chosen.isprintable() else next(iter(known), None)
     return render(
         "overview.html",
@@ -52,8 +58,8 @@ def overview(site: Site, query: Mapping[str, str]) -> str:
         problem,
         providers=_providers(site, now),
         streams=site.recorder.metrics.open_streams(),
-        model=model or _placeholder(site.config),
-        is_placeholder=model is None,
+        model=model,
+        needs_provider=len(site.config.providers) > 1 or bool(site.config.models),
         known_models=known,
         top=TOP,
         flaw_days=FLAW_DAYS,
@@ -63,10 +69,15 @@ def overview(site: Site, query: Mapping[str, str]) -> str:
 
 def _providers(site: Site, now: float) -> list[ProviderHealth]:
     """The worst come first."""
-    histories = site.recorder.health.histories()
+    histories, running = site.recorder.health.histories(), site.recorder.open_requests()
     pairs = ((name, histories.get(name) or History()) for name in site.config.providers)
-    providers = [ProviderHealth(name, history.state(now), history) for name, history in pairs]
+    providers = [ProviderHealth(name, history.state(now), history, _silences(name, running)) for name, history in pairs]
     return sorted(providers, key=lambda each: get_args(State).index(each.state))
+
+
+def _silences(provider: str, running: list[OpenRequest]) -> list[float]:
+    own = (each for each in running if each.target and each.target.startswith(f"{provider}/"))
+    return [each.silent_seconds for each in own if each.silent_seconds >= WAITING]
 
 
 def _figures(ledger: Ledger, now: float) -> dict[str, Any]:
@@ -82,12 +93,14 @@ def _figures(ledger: Ledger, now: float) -> dict[str, Any]:
     models.pop("/", None)  # requests that reached no provider
     return {
         "hourly": hourly,
+        "since": f"{hours[0]}:00:00Z",
         "daily": dict.fromkeys(days, Totals()) | by("period", "models", days),
         "last_day": added(hourly.values()),
         "attempts": by("provider", "attempts", hours),
         "resumed": by("provider", "resumed", hours),
         "models": sorted(models.items(), key=lambda each: (-each[1].usd, -each[1].requests))[:TOP],
         "flaw_rates": _flaw_rates(ledger, days[-FLAW_DAYS], days[-1]),
+        "flaws_since": days[-FLAW_DAYS],
         "recent": ledger.recent(RECENT),
     }
 
@@ -104,14 +117,18 @@ def _flaw_rates(ledger: Ledger, first_day: str, last_day: str) -> list[FlawRate]
     return sorted(shown, key=lambda each: (each.model.rpartition("/")[2].casefold(), each.provider))
 
 
-def _models(config: Config, recent: list[Row]) -> list[str]:
-    """Names that will work in a snippet."""
-    names = [name for name in config.models if "*" not in name]
-    names += [f"{name}/{model}" for name, provider in config.providers.items() for model in provider.models]
-    names += [row.model for row in recent if row.model and row.operation == "generate" and row.ending == "clean"]
-    return list(dict.fromkeys(names))
-
-
-def _placeholder(config: Config) -> str:
-    takes_any_name = len(config.providers) == 1 and not config.models
-    return PLACEHOLDER if takes_any_name else f"{next(iter(config.providers))}/{PLACEHOLDER}"
+def _models(config: Config, recent: list[Row], answered: list[FlawRate]) -> list[str]:
+    """Names that will work in a snippet. The configuration's come first, and of those, the ones that just answered."""
+    targets = {name: model.targets for name, model in config.models.items() if "*" not in name}
+    listed = [f"{name}/{model}" for name, provider in config.providers.items() for model in provider.models]
+    listed += [target for model in config.models.values() for target in model.targets]
+    targets |= {name: (name,) for name in listed if name not in targets and "*" not in name}
+    embedders = {row.model for row in recent if row.ending == "clean" and row.operation == "embed"}
+    proven = [row.model for row in recent if row.model and row.operation == "generate" and row.ending == "clean"]
+    likely = [
+        name
+        for name, (first, *_) in targets.items()
+        if name not in embedders and not _CANNOT_CHAT.search(f"{name} {first.partition('/')[2]}")
+    ]
+    used = [f"{each.provider}/{each.model}" for each in answered if each.provider in config.providers]
+    return list(dict.fromkeys([*(name for name in likely if name in proven), *likely, *proven, *used]))
