@@ -97,6 +97,9 @@ class _Allowance:
             self._weigh(claim, 0)
 
     def _weigh(self, claim: _Claim, weight: int) -> None:
+        if max(claim.weight, weight) <= UNCOUNTED_BYTES:  # as most are
+            claim.weight = weight
+            return
         before = claim.counted
         claim.weight = 0 if claim.is_released else weight
         if claim.counted and claim not in self._claims:

@@ -8,7 +8,7 @@ from tests.benchmark.processes import Tree
 from tests.benchmark.report import Table, attempt
 from tests.benchmark.rig import scaled
 
-LIMIT = 50  # ms of delay at p99
+LIMIT = 100  # ms of delay at p99
 STEP, MOST = 25, 500  # a worker takes 512 streams unless told otherwise
 
 

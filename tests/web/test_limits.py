@@ -81,7 +81,10 @@ def test_an_upload_that_stalls_gets_a_408(single):
 @pytest.mark.parametrize("upstream", FORMATS)
 def test_a_request_may_be_nested_200_deep_and_endless_nesting_is_refused(single, upstream):
     url = single(upstream).url + route("anthropic")
-    body = json.dumps(question("anthropic", tools=[{"name": "deep", "input_schema": {"type": "object", "default": 0}}]))
+    call = {"type": "tool_use", "id": "toolu_1", "name": "deep", "input": {"default": 0}}
+    result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": "Done."}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    body = json.dumps(question("anthropic") | {"messages": [{"role": "user", "content": "Hi"}, *turns]})
 
     def nested(depth):
         return send(url, body.replace('"default": 0', f'"default": {"[" * depth}{"]" * depth}').encode())
