@@ -41,6 +41,7 @@ def _signal(pid, number):
 class Chaos:
     def __init__(self, provider, gateways):
         self.counts, self.is_over, self.timers = Counter(), threading.Event(), []
+        self._refusals = {}  # the last one that each client's thread got
         self._gateways, self._lock, self._calls = gateways, threading.Lock(), Counter()
         for format in FORMATS:
             provider.script(format, self._reply)
@@ -93,7 +94,7 @@ class Chaos:
                 return self._fault_in(format, seen, number)
             self.count("further requests")
             time.sleep(dice.uniform(0, 0.3))
-        return f"{name} never ended"
+        return f"{name} never ended; it has {seen[-200:]}, and was last told {self._refusals.get(threading.get_ident())}"
 
     def _listen(self, gateway, name, seen, dice):
         ids = re.findall(rb"(?m)^id: (.+)$", seen)
@@ -104,6 +105,9 @@ class Chaos:
         """Its whole events, and whether those were all. The client may drop at any read."""
         got, is_all = b"", False
         with closing(response), suppress(OSError, HTTPException):
+            if response.status >= 400:
+                self._refusals[threading.get_ident()] = response.status, response.body
+                self.count(f"{response.status} {response.body[:150]}")
             while response.status == 200 and not is_all:
                 if got and dice.random() < 0.1:
                     self.count("drops")
