@@ -34,6 +34,7 @@ def with_preset(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(chosen, str) or chosen not in presets():
         raise ConfigError(f"{where}.preset: {chosen!r} is unknown; use one of {', '.join(presets())}")
     defaults = dict(presets()[chosen])
+    defaults.pop("self_hosted", None)
     key_variable = defaults.pop("key_variable", None)
     if key_variable and not table.keys() & _OTHER_ACCESS:
         raise ConfigError(f'{where}.api_key_env: missing; add api_key_env = "{key_variable}"')

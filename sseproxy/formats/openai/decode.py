@@ -93,6 +93,10 @@ class ChatDecoder(Decoder):
                 self._think(_reasoning_text(part), field, came=True)
             elif part.get("text"):
                 self.out.write(Text, part["text"])
+            elif part.get("refusal"):
+                self.out.write(Refusal, part["refusal"])
+            elif "text" not in part and is_filled(part.get(part.get("type", ""))):  # such as a picture
+                self.out.drop(part["type"])
         if message.get("refusal"):
             self.out.write(Refusal, message["refusal"])
         calls: list[Json] = list(filter(None, message.get("tool_calls") or ()))

@@ -139,6 +139,7 @@ class _Message(Shape):
     refusal: str | None = None
     tool_calls: list[_Tool] | None = None
     tool_call_id: str | None = None
+    tools: list[_Tool] | None = None  # Kimi declares further ones in a system message
     function_call: Any = None
     audio: Any = None
     reasoning_content: str | None = None
@@ -277,6 +278,11 @@ def _message(request: Request, message: _Message, given: Json, where: str) -> No
         if is_filled(getattr(message, name)):
             raise untranslatable(f"{where}.{name}")
     content = message.content
+    if message.tools:
+        for index, tool in enumerate(message.tools):
+            _declare(request, tool, f"{where}.tools[{index}]")
+        if message.role == "system" and not content:
+            return
     if isinstance(content, list) and any(part.type in _ANTHROPIC_BLOCKS for part in content):
         parts = read_content(request, given, f"{where}.content")
     else:
