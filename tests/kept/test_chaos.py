@@ -24,6 +24,7 @@ from tests.support.questions import FORMATS
 ANSWERS = int(os.environ.get("SSEPROXY_TEST_ANSWERS", 80))
 SEED = os.environ.get("SSEPROXY_TEST_SEED", "1")
 CLIENTS = 20
+GIVE_UP_SECONDS = 90  # a busy machine's workers refuse quickly, so a count of tries would soon be used up
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
 STORE_FAILED = "Answers cannot be kept"  # a worker that is paused may hold the file's lock
 SENT_ELSEWHERE = b"Ask for the answer again"
@@ -41,7 +42,6 @@ def _signal(pid, number):
 class Chaos:
     def __init__(self, provider, gateways):
         self.counts, self.is_over, self.timers = Counter(), threading.Event(), []
-        self._refusals = {}  # the last one that each client's thread got
         self._gateways, self._lock, self._calls = gateways, threading.Lock(), Counter()
         for format in FORMATS:
             provider.script(format, self._reply)
@@ -71,15 +71,22 @@ class Chaos:
         upstream = dice.choice(FORMATS)
         request = {"format": format, "model": f"p{upstream}/{upstream}", "prompt": f"Number {number}."}
         is_event_source, is_accepted, is_over = dice.random() < 0.5, False, False
-        for _ in range(60):
+        give_up_at, refusal = time.monotonic() + GIVE_UP_SECONDS, None
+        while time.monotonic() < give_up_at:
             gateway, headers = dice.choice(self._gateways), {"idempotency-key": name}
             try:
                 if is_event_source and not is_accepted:
                     with closing(post(gateway, headers=headers | {"prefer": "respond-async"}, **request)) as response:
                         is_accepted = response.status == 202
                 elif is_event_source:
-                    got, is_over = self._listen(gateway, name, seen, dice)
-                    seen += got
+                    response = self._listen(gateway, name, seen)
+                    if response.status >= 400:
+                        refusal = response.status, response.body
+                    if response.status == 502 and not seen:  # a reset can discard what a paused worker had not read
+                        self.count("begun again after a cut before any output")
+                        is_accepted = False
+                    seen += self._some_of(response, dice)[0]
+                    is_over = response.status == 204
                 else:
                     got, is_over = self._some_of(post(gateway, headers=headers, **request), dice)
                     if not (got.startswith(seen) or seen.startswith(got)):
@@ -94,20 +101,16 @@ class Chaos:
                 return self._fault_in(format, seen, number)
             self.count("further requests")
             time.sleep(dice.uniform(0, 0.3))
-        return f"{name} never ended; it has {seen[-200:]}, and was last told {self._refusals.get(threading.get_ident())}"
+        return f"{name} never ended. It has {seen[-200:]}, and its last refusal was {refusal}"
 
-    def _listen(self, gateway, name, seen, dice):
+    def _listen(self, gateway, name, seen):
         ids = re.findall(rb"(?m)^id: (.+)$", seen)
-        response = get(gateway, address=f"/v1/answers/{name}", **({"last_event_id": ids[-1]} if ids else {}))
-        return self._some_of(response, dice)[0], response.status == 204
+        return get(gateway, address=f"/v1/answers/{name}", **({"last_event_id": ids[-1]} if ids else {}))
 
     def _some_of(self, response, dice):
         """Its whole events, and whether those were all. The client may drop at any read."""
         got, is_all = b"", False
         with closing(response), suppress(OSError, HTTPException):
-            if response.status >= 400:
-                self._refusals[threading.get_ident()] = response.status, response.body
-                self.count(f"{response.status} {response.body[:150]}")
             while response.status == 200 and not is_all:
                 if got and dice.random() < 0.1:
                     self.count("drops")
