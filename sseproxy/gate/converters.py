@@ -142,11 +142,16 @@ class Rebuilder(Converter):
         return dumps(self.writer.body(Reply(self._start, self._parts, finish)))
 
     def _edited(self, flush: bool) -> list[Event]:
-        events = [event if type(event) is Delta else self._attributed(event) for event in self._sequencer.take()]
+        events = self._sequencer.take()
+        for index, event in enumerate(events):  # every event comes here, and comprehensions cost more than these loops
+            if type(event) is not Delta:
+                events[index] = self._attributed(event)
         if self._transcript:
             self._transcript.hear(events)
         for editor in self._editors:
-            events = [edited for event in events for edited in editor.edit(event)]
+            given, events = events, []
+            for event in given:
+                events += editor.edit(event)
             if flush:
                 events += editor.flush()
             self.stopped = self.stopped or editor.stopped
