@@ -63,5 +63,5 @@ def test_a_mistake_is_named(name, table, words):
 )
 def test_a_missing_extra_stops_the_start(monkeypatch, module, name, table, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ConfigError, match=f"providers.{name}.*its `{extra}` extra"):
+    with pytest.raises(ConfigError, match=f"providers.{name}.*the `{extra}` extra"):
         Gateway(configured(name, table))
