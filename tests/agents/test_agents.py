@@ -1,4 +1,4 @@
-"""The real coding agents, through the gateway, against a scripted provider. docs/clients.md says how to run this."""
+"""The real coding agents, through the gateway, against a scripted provider. docs/code.md says how to run this."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Real clients that count on the server to keep their conversation. docs/clients.md says how to run this."""
+"""Real clients that count on the server to keep their conversation. docs/code.md says how to run this."""
 
 import re
 from dataclasses import replace

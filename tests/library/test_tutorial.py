@@ -1,8 +1,9 @@
 """The code that docs/flask.md and the README print."""
 
 import re
+import shlex
+import subprocess
 import zipfile
-from collections import defaultdict
 
 import flask
 import requests
@@ -11,24 +12,16 @@ from tests.support.environment import PATIENCE, ROOT, wait_for
 from tests.support.reader import read_stream
 from tests.support.serve import Served, run_python
 
-BLOCK = re.compile(r"^```\w+\n(?:#|//|<!--) ([\w/]+\.\w+)(?: -->)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
-
-def printed_files():
-    files = defaultdict(str)
-    for name, text in BLOCK.findall((ROOT / "docs/flask.md").read_text(encoding="utf-8")):
-        files[name] += text
-    return files
+def printed(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/flask.md").read_text(encoding="utf-8"), re.M | re.S)
 
 
 def test_the_tutorial_prints_the_example():
     def lines(text):
         return list(filter(None, text.splitlines()))
 
-    files = printed_files()
-    assert set(files) == {"app.py", "templates/page.html", "static/chat.js"}
-    for name, text in files.items():
-        assert lines(text) == lines((ROOT / "examples/chat" / name).read_text(encoding="utf-8"))
+    assert lines("".join(printed("python"))) == lines((ROOT / "examples/chat/app.py").read_text(encoding="utf-8"))
 
 
 def test_it_runs_from_a_wheel_in_an_empty_folder(tmp_path):
@@ -37,9 +30,10 @@ def test_it_runs_from_a_wheel_in_an_empty_folder(tmp_path):
     site, folder = tmp_path / "site", tmp_path / "chat"
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
-    for name, text in printed_files().items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
+    folder.mkdir()
+    (folder / "app.py").write_text("".join(printed("python")), encoding="utf-8")
+    [copy] = [command for command in printed("sh") if command.startswith("cp ")]
+    subprocess.run(copy.replace("PATH/TO/CLONE", shlex.quote(str(ROOT))), shell=True, cwd=folder, check=True)
     env = {"PYTHONPATH": str(site)}  # it comes before the clone
     assert str(site) in run_python("-c", "import sseproxy; print(sseproxy)", folder=folder, env=env).stdout
 
@@ -64,14 +58,16 @@ def test_it_runs_from_a_wheel_in_an_empty_folder(tmp_path):
 
 
 def test_one_variable_names_a_real_model(tmp_path):
-    (tmp_path / "app.py").write_text(printed_files()["app.py"], encoding="utf-8")
+    (tmp_path / "app.py").write_text("".join(printed("python")), encoding="utf-8")
     run = run_python("-m", "flask", "sseproxy", "validate", folder=tmp_path, env={"CHAT_MODEL": "ollama/llama3.2"})
     assert (run.returncode, run.stdout) == (0, "SSEPROXY is valid.\n"), run.stderr
 
 
-def test_the_readmes_view(fake, tmp_path):
+def test_the_readmes_view(fake, tmp_path, monkeypatch):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    code = code.replace('{"deepseek": {}}', repr({"fake": fake.table()}))
+    code, changes = re.subn('(?<="deepseek": {)', f'"base_url": "{fake.table()["base_url"]}", ', code)
+    assert changes == 1  # only the address differs from what is printed
+    monkeypatch.setenv("DEEPSEEK_API_KEY", "made-up")
     app = flask.Flask("readme", instance_path=str(tmp_path))
     user = type("Ada", (), {"id": 1})
     exec(code, {"app": app, "request": flask.request, "current_user": user, "login_required": lambda view: view})

@@ -1,4 +1,4 @@
-"""The public suite llm-comply, on every translated pair. docs/replies.md says how to run this."""
+"""The public suite llm-comply, on every translated pair. docs/code.md says how to run this."""
 
 import json
 import os
