@@ -110,7 +110,16 @@ class Site:
 
 
 @pytest.fixture
-def site(provider, tmp_path, monkeypatch):
+def _no_refresh(browser):
+    """On a slow machine, the overview would replace its elements between two steps of a test."""
+    hide = {"source": "Object.defineProperty(document, 'hidden', {value: true})"}
+    added = browser.driver.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", hide)
+    yield
+    browser.driver.execute_cdp_cmd("Page.removeScriptToEvaluateOnNewDocument", added)
+
+
+@pytest.fixture
+def site(provider, tmp_path, monkeypatch, _no_refresh):
     monkeypatch.setattr("sseproxy.routing.cooldowns.FIRST_DELAY", 0.001)
     monkeypatch.setattr("sseproxy.routing.cooldowns.LONGEST_DELAY", 0.001)
     monkeypatch.setattr("sseproxy.monitoring.health.SHORTEST_SILENCE", 0.25)
