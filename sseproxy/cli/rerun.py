@@ -15,6 +15,7 @@ from sseproxy.core.record import Record
 from sseproxy.engine.answer import from_reader
 from sseproxy.engine.call import Call
 from sseproxy.engine.engine import Engine
+from sseproxy.engine.judge import judged
 from sseproxy.engine.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest, Destination, fields_of
 from sseproxy.formats.registry import FORMATS, PROVIDER_FORMATS
@@ -22,6 +23,7 @@ from sseproxy.gate.table import REPAIRS
 from sseproxy.monitoring.captures import VERSION, CapturedCall, CaptureFile
 from sseproxy.operations.registry import OPERATIONS
 from sseproxy.translate.bodies import Translation
+from sseproxy.translate.demands import Demands
 from sseproxy.upstream.reader import reader_holding
 
 
@@ -68,6 +70,8 @@ def rerun(capture: CaptureFile, call: CapturedCall) -> tuple[Record, bytes]:
         translation = OPERATIONS[asked.operation].body(offline.asked, client, upstream, to)
     details = {"asked_stream": call.asked_stream, "issuer": call.issuer, "editors": translation.editors}
     plan = reply_plan(offline.asked, client, upstream, offline.server, **details)
+    if offline.operation.can_resume:
+        plan = judged(plan, Demands(offline.asked.fields, client), text_calls="text_became_call" in original.repairs)
     reader = reader_holding(call.provider_in.data, call.status or 200)
     reply = Engine([], partial(from_reader, reader, plan)).open(offline)
     output = b"".join(reply.writes)

@@ -4,21 +4,17 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
-from msgspec.structs import replace
-
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Flaw, Record
 from sseproxy.engine import headers
 from sseproxy.engine.call import Call, ClientLeft
-from sseproxy.engine.judge import verdict
+from sseproxy.engine.judge import judged
 from sseproxy.engine.pump import TICK, ProviderReply, Pump, shutting_down
 from sseproxy.engine.recording import Outcome, with_outcomes
 from sseproxy.engine.reply import Reply, connection_reset
-from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.stream import ClientStream
-from sseproxy.gate.transcript import Transcript
 from sseproxy.routing.router import Target
 from sseproxy.translate.demands import Demands
 from sseproxy.upstream.reader import ResponseReader
@@ -31,7 +27,6 @@ class Answer(Reply):
         super().__init__(call, attempts(self))
         self.stream = stream
         self.flaw: Flaw | None = None  # of the answer whose ending the client gets; set before `on_whole`
-        self.may_drop_request: Callable[[], bool] = lambda: True  # asked once, at the first output
         self._pumps: list[Pump] = []
         self._silent_since = call.began
 
@@ -100,7 +95,8 @@ class Answer(Reply):
             return False
         if self._first_output_seconds is None:
             self._first_output_seconds = time.monotonic() - self.call.began
-            if not stream.may_resume and self.may_drop_request():
+            said = self._pumps[-1].gate.plan.transcript if self._pumps else None
+            if not stream.may_resume and (not said or said.detach()):
                 self._drop_request()
         return True
 
@@ -135,14 +131,8 @@ def from_reader(reader: ResponseReader, plan: ReplyPlan, call: Call) -> Answer:
 
 
 def _only_attempt(source: ProviderReply, plan: ReplyPlan, answer: Answer) -> Iterator[bytes]:
-    """Its request is not known, so only those flaws are recorded that the answer alone shows."""
-
-    def judge(said: Transcript) -> None:
-        said.flaw = verdict(said, unknown)
-
-    unknown = Demands(ClientRequest(), plan.client)
-    if answer.call.operation.can_resume:
-        plan = replace(plan, transcript=Transcript(judge, needs_text=False, stop_loops=False))
+    if answer.call.operation.can_resume and not plan.transcript:
+        plan = judged(plan, Demands({}, plan.client))
     outcome = yield from answer.attempt(source, plan, final=True)
     if outcome.error:
         raise outcome.error

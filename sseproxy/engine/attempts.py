@@ -1,6 +1,5 @@
 """The attempt loop: it asks one target after another, and a table says what follows each failure."""
 
-from collections import deque
 from collections.abc import Generator, Iterator
 from enum import Enum, auto
 from functools import partial
@@ -8,28 +7,26 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sseproxy.config.presets import presets
 from sseproxy.core.errors import ApiError, CallerError, Overflow, ProviderError
 from sseproxy.core.jsontext import dumps
 from sseproxy.engine.answer import Answer
 from sseproxy.engine.call import Call
 from sseproxy.engine.echo import Departed
-from sseproxy.engine.judge import verdict, with_mends
+from sseproxy.engine.judge import judged
 from sseproxy.engine.negotiation import Hints
 from sseproxy.engine.outbound import Backends, Variation, prepare
 from sseproxy.engine.pump import ProviderReply
 from sseproxy.engine.recording import ASKED_AGAIN, Outcome
-from sseproxy.engine.resume import Delays, after_cut, said_so_far, stream_for
+from sseproxy.engine.resume import after_cut, can_go_on, stream_for
+from sseproxy.engine.targets import TargetQueue, gives_reasons, note_reason_giver
 from sseproxy.formats.failures import BROKEN_OUTPUT
 from sseproxy.formats.outcome import Flawed
 from sseproxy.gate.converters import ReplyPlan
-from sseproxy.gate.stream import ClientStream, LiveStream
+from sseproxy.gate.stream import ClientStream
 from sseproxy.gate.transcript import Transcript
 from sseproxy.routing.router import Route, Target
 from sseproxy.translate.demands import Demands
 from sseproxy.upstream.reader import ResponseReader
-
-MAX_REASON_GIVERS = 10_000  # clients choose model names, so the set needs a bound
 
 
 class Fault(Enum):
@@ -38,6 +35,7 @@ class Fault(Enum):
     CANNOT_ASK = auto()  # the target's format cannot express the request, so it was not called
     NO_OPERATION = auto()  # the target lacks an operation that the gateway can estimate
     UNKNOWN_ID = auto()  # the request names an id that this account does not know
+    OBJECTS = auto()  # it refused a request that another target has answered, though with a flaw
     HINT = auto()  # the target refused a hint
     PREFILL = auto()  # it refused a reply that was begun for it
     DEPARTED = auto()  # the model did not go on from where the answer broke off
@@ -69,6 +67,7 @@ SEQUELS = {
     Fault.CANNOT_ASK: Rule(Sequel.NEXT_TARGET, Sequel.NEXT_TARGET),
     Fault.NO_OPERATION: Rule(Sequel.ESTIMATE, Sequel.TELL_CLIENT),
     Fault.UNKNOWN_ID: Rule(Sequel.NEXT_TARGET, Sequel.RESUME),
+    Fault.OBJECTS: Rule(Sequel.NEXT_TARGET, Sequel.NEXT_TARGET),
     Fault.HINT: Rule(Sequel.WITHOUT_HINT, Sequel.WITHOUT_HINT),
     Fault.PREFILL: Rule(Sequel.TELL_CLIENT, Sequel.WITHOUT_PREFILL),
     Fault.DEPARTED: Rule(Sequel.NEXT_TARGET, Sequel.RESUME),
@@ -84,7 +83,7 @@ class _Failure(NamedTuple):
     fault: Fault
     error: ApiError
     outcome: Outcome | None = None  # None if the target was not called
-    said: Transcript | None = None
+    said: Transcript | None = None  # of an answer that was judged
 
 
 def from_targets(backends: Backends, call: Call) -> Answer:
@@ -95,73 +94,68 @@ def from_targets(backends: Backends, call: Call) -> Answer:
 class Attempts:
     def __init__(self, backends: Backends, call: Call, route: Route, cut: Outcome | None = None) -> None:
         """`cut` is given for an answer that another worker began."""
-        self._backends, self._call = backends, call
+        self._backends, self._call, self._route = backends, call, route
+        self._targets = TargetQueue(route, call.server)
         # A reply that a step rebuilds, such as a compaction, is not the answer that the request describes.
         is_judged = call.operation.can_resume and not call.editors
-        self._demands = Demands(call.asked, call.client) if is_judged else None
-        self._stop_loops = route.stop_loops
-        self._waiting = deque(route.targets)  # the first is the one that is being asked
-        self._passed: list[Target] = []  # these get another turn after a cut
-        self._overflow = route.overflow
+        self._demands = Demands(call.asked.fields, call.client) if is_judged else None
         self._resumes_left = route.max_resumes
-        self._next_repair: str | None = None  # what the record calls the next attempt's taking over
-        self._delays = Delays(call.server)
         self._may_prefill = True
-        self._asked_again = False
-        self._hints: Hints | None = None  # what the target that is being asked has refused
         self._cut = cut  # the first attempt that broke off after output
-        self._error = cut.error if cut else None  # what the client is told if no attempt ends whole
 
     def run(self, answer: Answer) -> Iterator[bytes]:
-        if self._demands:
-            answer.may_drop_request = self._demands.detach
-        while self._waiting:
-            target = self._waiting[0]
-            if not (failure := (yield from self._ask(target, answer))):
+        error = self._cut.error if self._cut else None  # of the first cut, or else of the last target that was called
+        hints = None
+        while target := self._targets.current:
+            hints = hints or Hints(self._backends.lessons, target)
+            if not (failure := (yield from self._ask(target, hints, answer))):
                 return
-            rule = SEQUELS[failure.fault]
-            sequel = rule.after_output if answer.stream.has_output else rule.before_output
-            if rule.cools:
+            if SEQUELS[failure.fault].cools:
                 self._backends.cooldowns.failed(self._cooling_name(target), failure.error.retry_after)
-                self._delays.failed(target, failure.error.retry_after)
+                self._targets.delay(target, failure.error.retry_after)
+            sequel = self._sequel(failure.fault, failure.said, answer.stream)
             if sequel is Sequel.ESTIMATE:
-                answer.headers["x-sseproxy-estimate"] = "true"
-                estimate = self._call.operation.stand_in(self._call.asked, self._call.client)
-                yield from answer.answer_locally(dumps(estimate))
+                yield from self._estimate(answer)
                 return
-            if sequel is Sequel.ASK_AGAIN:
-                sequel = self._after_flaw(failure.said, answer.stream)
-            self._note(failure, sequel, answer)
+            if not self._cut and (failure.outcome or not error):
+                error = failure.error
+            if not self._cut and answer.stream.has_output and sequel is not Sequel.ASK_AGAIN:
+                self._cut = failure.outcome
+            if sequel is not Sequel.WITHOUT_HINT:
+                hints = None
             self._follow(sequel, answer)
-        assert self._error
-        raise self._error
+        assert error
+        raise error
 
-    def _ask(self, target: Target, answer: Answer) -> Generator[bytes, None, _Failure | None]:
-        call, stream = self._call, answer.stream
-        variation = (
-            after_cut(call, stream, self._cut, target, self._may_prefill) if self._cut else Variation(call.asked)
-        )
-        hints = self._hints = self._hints or Hints(self._backends.lessons, target)
+    def _ask(self, target: Target, hints: Hints, answer: Answer) -> Generator[bytes, None, _Failure | None]:
+        call, stream, cut = self._call, answer.stream, self._cut
+        variation = after_cut(call, stream, cut, target, self._may_prefill) if cut else Variation(call.asked)
         try:
             source, plan = self._prepared(target, variation, hints)
         except CallerError as refusal:
             fault = Fault.NO_OPERATION if call.operation.is_lacking(refusal, None) else Fault.CANNOT_ASK
             return _Failure(fault, refusal.with_traceback(None))
-        if self._cut:
-            yield from answer.wait_until(self._delays.due(target))
-        if repair := variation.repair or self._next_repair:
-            answer.resumed(repair)
-        self._next_repair = None
+        if cut:
+            yield from answer.wait_until(self._targets.due(target))
+        if variation.repair:
+            answer.resumed(variation.repair)
         if self._demands:
-            plan = self._judged(plan, target, stream, self._demands)
+            plan = judged(
+                plan,
+                self._demands,
+                text_calls=target.provider.text_calls,
+                stop_loops=self._route.stop_loops,
+                is_continued=bool(cut) and stream.begun,
+                will_be_replaced=lambda said: self._sequel(Fault.FLAW, said, stream) is not Sequel.TELL_CLIENT,
+            )
 
         had_begun = stream.begun
-        is_last = not (self._cut or self._overflow or len(self._waiting) > 1)
-        outcome = yield from answer.attempt(source, plan, final=is_last)
+        outcome = yield from answer.attempt(source, plan, final=not (cut or self._targets.has_others))
         if not (error := outcome.error):
             hints.succeeded()
-            self._note_reason(target, outcome)
             self._backends.cooldowns.succeeded(self._cooling_name(target), outcome.seconds)
+            if outcome.gave_reason and call.operation.can_resume:
+                note_reason_giver(self._backends, target)
             return None
         if isinstance(error, Flawed):
             return _Failure(Fault.FLAW, error, outcome, plan.transcript)
@@ -173,48 +167,12 @@ class Attempts:
         """Only the reader holds the body, so that it is freed once it has been sent."""
         call = self._call
         outbound = prepare(call, variation, target, self._backends, hints)
-        plan = replace(outbound.plan, gives_reasons=self._gives_reasons(target))
+        plan = replace(outbound.plan, gives_reasons=gives_reasons(self._backends, target))
         reader = ResponseReader(partial(outbound.send, self._backends.http))
         if call.capture:
             call.capture.provider_asked(outbound.plan, outbound.body, reader)
         estimate = call.operation.estimator(variation.asked, call.client, outbound.body, outbound.batches)
         return ProviderReply(reader, target, outbound.dropped, estimate), plan
-
-    def _judged(self, plan: ReplyPlan, target: Target, stream: ClientStream, demands: Demands) -> ReplyPlan:
-        """Adds the mends to a plan, and the verdict that is taken before its ending is written."""
-        is_translated = demands.is_respelled or plan.client.wire.family != plan.upstream.wire.family
-        is_continued = bool(self._cut) and stream.begun
-
-        def judge(said: Transcript) -> None:
-            said.flaw = None if is_continued and not (said.texts or said.calls) else verdict(said, demands)
-            must_fail = said.flaw and said.flaw.is_fatal and (is_translated or is_continued)
-            if said.flaw and (must_fail or self._after_flaw(said, stream) is not Sequel.TELL_CLIENT):
-                raise said.flaw
-
-        if not demands.is_plain:
-            plan = with_mends(plan, demands, is_translated, target.provider.text_calls)
-        return replace(plan, transcript=Transcript(judge, needs_text=not demands.is_plain, stop_loops=self._stop_loops))
-
-    def _after_flaw(self, said: Transcript | None, stream: ClientStream) -> Sequel:
-        """An answer is never asked for again if that could repeat an effect."""
-        if not (said and self._demands) or said.has_other_output or self._demands.writes_state:
-            return Sequel.TELL_CLIENT
-        if not stream.begun:
-            return Sequel.TELL_CLIENT if self._asked_again else Sequel.ASK_AGAIN
-        can_go_on = isinstance(stream, LiveStream) and stream.may_resume and said_so_far(stream)
-        return Sequel.RESUME if can_go_on and self._resumes_left > 0 else Sequel.TELL_CLIENT
-
-    def _gives_reasons(self, target: Target) -> bool:
-        """Every hosted vendor does. The presets of servers that people run themselves have a plain HTTP address."""
-        preset = presets().get(target.provider.preset or "")
-        is_hosted = preset is not None and not preset.get("base_url", "").startswith("http:")
-        return is_hosted or (target.name, target.model) in self._backends.reason_givers
-
-    def _note_reason(self, target: Target, outcome: Outcome) -> None:
-        if outcome.gave_reason and self._call.operation.can_resume:
-            if len(self._backends.reason_givers) >= MAX_REASON_GIVERS:
-                self._backends.reason_givers.clear()
-            self._backends.reason_givers.add((target.name, target.model))
 
     def _fault(self, error: ApiError, outcome: Outcome, variation: Variation) -> Fault:
         if self._call.operation.is_lacking(error, outcome.status):
@@ -227,46 +185,47 @@ class Attempts:
             return Fault.BROKEN_OUTPUT if error.code in BROKEN_OUTPUT else Fault.PROVIDER
         if variation.amend and outcome.status in (400, 422):
             return Fault.PREFILL
+        if self._targets.flawed not in (None, outcome.target) and (outcome.status or 0) >= 400:
+            return Fault.OBJECTS
         return Fault.TOO_LONG if isinstance(error, Overflow) else Fault.OTHER
 
-    def _note(self, failure: _Failure, sequel: Sequel, answer: Answer) -> None:
-        """The client hears of the first cut, or else of the last target that was called."""
-        if self._cut:
-            return
-        if failure.outcome or not self._error:
-            self._error = failure.error
-        if answer.stream.has_output and sequel is not Sequel.ASK_AGAIN:
-            self._cut = failure.outcome
+    def _sequel(self, fault: Fault, said: Transcript | None, stream: ClientStream) -> Sequel:
+        """What the table says, as far as this request still allows it."""
+        rule = SEQUELS[fault]
+        sequel = rule.after_output if stream.has_output else rule.before_output
+        if sequel is Sequel.ASK_AGAIN:
+            if not said or said.has_had_effect:
+                return Sequel.TELL_CLIENT
+            if not stream.begun:
+                return Sequel.TELL_CLIENT if self._targets.flawed else Sequel.ASK_AGAIN
+            sequel = Sequel.RESUME if can_go_on(stream) else Sequel.TELL_CLIENT
+        if sequel in (Sequel.RESUME, Sequel.WITHOUT_PREFILL) and not (stream.may_resume and self._resumes_left > 0):
+            return Sequel.TELL_CLIENT
+        return sequel
 
     def _follow(self, sequel: Sequel, answer: Answer) -> None:
         """Puts the target to ask next at the head of the queue, or empties the queue."""
-        if sequel is not Sequel.WITHOUT_HINT:
-            self._hints = None
-        if sequel in (Sequel.RESUME, Sequel.WITHOUT_PREFILL):
-            may_resume = answer.stream.may_resume and self._resumes_left > 0
-            sequel = sequel if may_resume else Sequel.TELL_CLIENT
-            self._resumes_left -= 1
         match sequel:
             case Sequel.NEXT_TARGET:
-                self._passed.append(self._waiting.popleft())
+                self._targets.move_on()
             case Sequel.OVERFLOW:
-                self._waiting = deque(self._overflow)
-                self._passed, self._overflow = [], []
+                self._targets.overflow()
             case Sequel.RESUME:
-                self._passed.append(self._waiting.popleft())
-                self._waiting = deque(self._delays.in_order([*self._waiting, *self._passed]))
-                self._passed = []
-            case Sequel.ASK_AGAIN:
-                flawed = self._waiting.popleft()
-                targets = [*self._waiting, flawed, *self._passed]
-                # Another key to the same model is no better than the same key, and one that has failed is worse.
-                untried = [each for each in self._waiting if (each.name, each.model) != (flawed.name, flawed.model)]
-                self._waiting = deque([*untried, *(each for each in targets if each not in untried)])
-                self._passed, self._asked_again, self._next_repair = [], True, ASKED_AGAIN
+                self._resumes_left -= 1
+                self._targets.reorder_after_cut()
             case Sequel.WITHOUT_PREFILL:
+                self._resumes_left -= 1
                 self._may_prefill = False
+            case Sequel.ASK_AGAIN:
+                answer.resumed(ASKED_AGAIN)
+                self._targets.reorder_after_flaw()
             case Sequel.TELL_CLIENT:
-                self._waiting.clear()
+                self._targets.clear()
+
+    def _estimate(self, answer: Answer) -> Iterator[bytes]:
+        answer.headers["x-sseproxy-estimate"] = "true"
+        estimate = self._call.operation.stand_in(self._call.asked, self._call.client)
+        yield from answer.answer_locally(dumps(estimate))
 
     def _cooling_name(self, target: Target) -> str:
         return target.cooling_name(self._call.asked.operation)

@@ -1,23 +1,18 @@
 """`on_cut`: whether an answer that broke off can go on, and the request that asks a target for the rest."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from math import ceil
-from time import monotonic
 
 from msgspec import Raw
 from msgspec.structs import replace
 
-from sseproxy.config.schema import Server
 from sseproxy.core.jsontext import Json, dumps
 from sseproxy.core.record import Tokens
 from sseproxy.engine.call import Call
 from sseproxy.engine.echo import MIN_ECHO, Before, Continuation, hidden_message, whole_characters
 from sseproxy.engine.outbound import Variation
-from sseproxy.engine.pump import timeouts
 from sseproxy.engine.recording import Outcome
 from sseproxy.formats.interfaces import ClientRequest, plain
 from sseproxy.formats.sequencer import MISSHAPEN
@@ -28,33 +23,9 @@ from sseproxy.routing.router import Route, Target
 from sseproxy.translate.demands import is_constrained
 from sseproxy.translate.estimate import BYTES_PER_TOKEN
 
-FIRST_DELAY = 1.0  # before a target that has just failed is asked again; it doubles with each failure
 _MAX_LAST_WORDS = 200
 _STOPS = ".!?…。！？।؟"  # noqa: RUF001
 _AFTER_A_STOP = "\"')]*_”’»」』）"  # noqa: RUF001
-
-
-class Delays:
-    """When each target that has failed this request may be asked again. Times are on the monotonic clock."""
-
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self._failures: Counter[str] = Counter()
-        self._due: dict[str, float] = {}
-
-    def failed(self, target: Target, retry_after: float | None) -> None:
-        name, now = target.cooling_name(""), monotonic()
-        self._due[name] = now + (FIRST_DELAY * 2 ** self._failures[name] if retry_after is None else retry_after)
-        self._failures[name] += 1
-
-    def due(self, target: Target) -> float:
-        return self._due.get(target.cooling_name(""), 0)
-
-    def in_order(self, targets: Iterable[Target]) -> list[Target]:
-        """Those that are due first come first. None is waited for beyond its `first_output_timeout`."""
-        now = monotonic()
-        in_time = [each for each in targets if self.due(each) <= now + timeouts(self._server, each)[0]]
-        return sorted(in_time, key=lambda each: max(self.due(each), now))
 
 
 def stream_for(call: Call, route: Route) -> ClientStream:
@@ -77,6 +48,11 @@ def after_cut(call: Call, stream: ClientStream, cut: Outcome, target: Target, ma
             return replace(variation, repair="continued" if any(said.texts) else "restarted")
     assert cut.error
     raise cut.error
+
+
+def can_go_on(stream: ClientStream) -> bool:
+    """Whether a further attempt could write the rest of what the client has."""
+    return isinstance(stream, LiveStream) and stream.may_resume and said_so_far(stream) is not None
 
 
 def said_so_far(stream: LiveStream) -> Splicer | None:

@@ -84,6 +84,11 @@ def ending_markup(text: str) -> Markup | None:
     return None
 
 
+def is_tag(text: str) -> bool:
+    """Whether `text` has a tag that opens or closes a call."""
+    return bool(_WRAPPER.search(text))
+
+
 def typed(arguments: Json, schema: Json | None) -> Json:
     properties = (schema or {}).get("properties")
     schemas = properties if isinstance(properties, dict) else {}
@@ -93,15 +98,20 @@ def typed(arguments: Json, schema: Json | None) -> Json:
 def _typed(value: Any, schema: Any) -> Any:
     if not isinstance(value, Untyped):
         return value
-    options = [schema, *(schema.get("anyOf") or ())] if isinstance(schema, dict) else [{"type": "string"}]
-    if any("string" in str(each.get("type")) for each in options if isinstance(each, dict)):
+    if not isinstance(schema, dict) or _allows_string(schema):
         return str(value)
     return _parsed(value.lower() if value in ("True", "False") else str(value))
 
 
+def _allows_string(schema: Json) -> bool:
+    unions = [schema[name] for name in ("anyOf", "oneOf") if isinstance(schema.get(name), list)]
+    options = [schema, *(each for union in unions for each in union if isinstance(each, dict))]
+    return any("string" in str(each.get("type")) for each in options)
+
+
 def _parsed(text: str) -> Any:
     with suppress(ValueError, RecursionError):
-        return json.loads(text)
+        return json.loads(text, parse_constant=str)
     return text
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sseproxy.core.errors import ApiError, bad_answer
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Editor, Event, Finish, Reply, Start
 from sseproxy.core.jsontext import Json, dumps
-from sseproxy.core.model import Part, Thinking
+from sseproxy.core.model import Native, Part, Thinking
 from sseproxy.formats.failures import read_failure
 from sseproxy.formats.interfaces import Classifier, ClientRequest, Format, Writer
 from sseproxy.formats.outcome import Flawed
@@ -178,6 +178,13 @@ class Rebuilder(Converter):
         return b""
 
 
+class _UneditedBlocks(Sequencer):
+    """The client gets what has no neutral form too, so it is a block in its place and not a note in the text."""
+
+    def drop(self, what: str, *, visibly: bool = False) -> None:
+        self.whole(Native(kind=what))
+
+
 class Listener:
     """Fills in the transcript of a reply that its client gets unedited. A reply that it cannot read may still be sound.
 
@@ -186,15 +193,14 @@ class Listener:
 
     def __init__(self, plan: ReplyPlan, classifier: Classifier, transcript: Transcript) -> None:
         self._classifier, self._transcript = classifier, transcript
-        self._sequencer = Sequencer("", same_format=False, object_arguments=False)
+        self._sequencer = _UneditedBlocks("", same_format=False, object_arguments=False)
         self._decoder = plan.upstream.decoder(self._sequencer)
         self._bytes_left = plan.max_folded_bytes
         self._is_readable = True
-        transcript.dropped = self._sequencer.dropped
 
     def read(self, frame: Frame, data: Json) -> None:
         transcript, classifier = self._transcript, self._classifier
-        is_needed = transcript.needs_text or not transcript.has_words or classifier.calling or classifier.breakdown
+        is_needed = transcript.needs_text or not transcript.has_answer or classifier.calling or classifier.breakdown
         if not (is_needed and self._is_readable):
             return
         self._bytes_left -= len(frame.raw)
@@ -221,9 +227,8 @@ class Listener:
             self._give_up(error)
         self._transcript.keep(self._sequencer.take())
         if is_forwarded and self._sequencer.repairs:
-            self._transcript.flaw = Flawed(
-                "bad_call", "repeated a tool call's arguments, so that their pieces do not join"
-            )
+            problem = "repeated a tool call's arguments, so that their pieces do not join"
+            self._transcript.flaw = Flawed("bad_call", problem)
         _complete(self._transcript, self._sequencer, self._classifier, finish)
 
     def _give_up(self, error: Exception | None) -> None:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 
 from sseproxy.core.events import BlockEnd, BlockStart, Delta, Event, Finish
-from sseproxy.core.model import Call, Native, Part, Search, Text
+from sseproxy.core.model import Call, Native, Part, Search, Text, Thinking
 from sseproxy.core.record import Tokens
 from sseproxy.formats.outcome import Flawed
+from sseproxy.translate.demands import Demands
 
 WINDOWS = (1 << 13, 1 << 14, 1 << 15, 1 << 16, 1 << 17)  # characters; a loop must fill one of them
 MIN_REPEATS = 8
@@ -18,11 +19,11 @@ _NO_PROSE = re.compile(r"^(?:\s{2}|\s?(?:[-*+•>#]|\d+[.)])\s)|[|{}\[\]<>=\t]|;
 class Transcript:
     """`on_complete` is called before the ending is written, and raises `Flawed` to keep it from the client."""
 
-    def __init__(self, on_complete: Callable[["Transcript"], None], *, needs_text: bool, stop_loops: bool) -> None:
-        self.on_complete = on_complete
-        self.needs_text = needs_text or stop_loops  # if not, it is enough to know that there is some
+    def __init__(self, demands: Demands, on_complete: Callable[["Transcript"], None], *, stop_loops: bool) -> None:
+        self._demands, self.on_complete = demands, on_complete
+        self.needs_text = stop_loops or not demands.is_plain  # if not, it is enough to know that there is some
         self.is_blank = True  # no output so far
-        self.has_words = False
+        self.has_answer = False  # more than reasoning and white space
         self.has_unknown_output = False
         self.parts: list[Part] = []
         self.dropped: Sequence[str] = ()  # what has no neutral form, such as media and the work of hosted tools
@@ -47,17 +48,27 @@ class Transcript:
         is_unknown = self.has_unknown_output and not any(part.text for part in self.parts)
         return is_unknown or bool(self.dropped) or any(isinstance(part, Search | Native) for part in self.parts)
 
+    @property
+    def has_had_effect(self) -> bool:
+        """The provider may have done something that asking again would repeat."""
+        return self.has_other_output or self._demands.writes_state
+
+    def detach(self) -> bool:
+        """Says whether the rest of the answer can be judged without the request's body."""
+        return self._demands.detach(may_be_empty=not self.has_answer)
+
     def hear(self, events: list[Event]) -> None:
         """Takes the events as the provider gave them."""
-        if self.has_words and not self._loops:
+        if self.has_answer and not self._loops:
             return
         for event in events:
             if isinstance(event, BlockStart):
                 self._open = event.part
                 self.is_blank = self.is_blank and isinstance(event.part, Text)
+                self.has_answer = self.has_answer or not isinstance(event.part, Text | Thinking)
             elif isinstance(event, Delta):
                 self.is_blank = False
-                self.has_words = self.has_words or (isinstance(self._open, Text) and not event.text.isspace())
+                self.has_answer = self.has_answer or (isinstance(self._open, Text) and not event.text.isspace())
                 if self._loops and not isinstance(self._open, Call) and self._loops.finds_loop(event.text):
                     raise Flawed("loop", "kept repeating itself, so the gateway stopped the answer (stop_loops)")
 

@@ -19,14 +19,13 @@ _LONGEST_OPENING = max(map(len, OPENINGS))
 class Unfenced(Editor):
     """Takes JSON output out of a code fence. Only a text that begins with a fence is held until its end."""
 
-    def __init__(self, demands: Demands) -> None:
-        self._wants_json = bool(demands.request and demands.request.json_output)
+    def __init__(self) -> None:
         self._held: list[str] | None = None
         self._opening = ""  # the text's first characters, without white space
 
     def edit(self, event: Event) -> list[Event]:
         if isinstance(event, BlockStart):
-            self._held = [] if self._wants_json and isinstance(event.part, Text) else None
+            self._held = [] if isinstance(event.part, Text) else None
             self._opening = ""
         elif self._held is not None and isinstance(event, Delta):
             self._held.append(event.text)
