@@ -134,7 +134,7 @@ def _is_no_json(said: Transcript, demands: Demands) -> str | None:
     if said.calls or not (wanted := demands.json_output) or demands.is_prefilled or _ends_on_other_output(said):
         return None
     if not (texts := said.texts):
-        return _is_empty(said, demands)
+        return "answered without the JSON that the request asks for" if said.dropped else _is_empty(said, demands)
     # Words on the way to the answer, as before a search, come as texts of their own.
     readings = [_without_thought("".join(texts)), texts[-1]]
     if (text := next(filter(is_json, readings), None)) is None:

@@ -34,6 +34,7 @@ class Sequencer:
         self.calls = 0
         self._call_prefix, self._object_arguments = call_prefix, object_arguments
         self.dropped: list[str] = []
+        self.notes_media = True  # in the text, unless that has to be JSON
         self.repairs: list[str] = []
         self.stop_word = ""  # the provider's own reason, in lower case
         self.broken_call: Flawed | None = None  # what is wrong with a call in a reply that claims to be whole
@@ -115,7 +116,7 @@ class Sequencer:
         _check_text(what)
         if what not in self.dropped and len(self.dropped) < MAX_NOTES:
             self.dropped.append(what)
-            if visibly:
+            if visibly and self.notes_media:
                 self.write(Text, f"[The model's {what} cannot be shown in this API format.]")
 
     def search(self, query: Any, sources: Iterable[WebSource | None]) -> None:

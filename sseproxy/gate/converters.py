@@ -97,6 +97,7 @@ class Rebuilder(Converter):
         self._transcript = None if self._listener else plan.transcript
         if self._transcript:
             self._transcript.dropped = self.dropped
+            self._sequencer.notes_media = not self._transcript.demands.json_output
         self._editors = [make() for make in plan.editors]
         self._size = 0
         self._start = Start()

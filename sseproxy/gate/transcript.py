@@ -20,13 +20,13 @@ class Transcript:
     """`on_complete` is called before the ending is written, and raises `Flawed` to keep it from the client."""
 
     def __init__(self, demands: Demands, on_complete: Callable[["Transcript"], None], *, stop_loops: bool) -> None:
-        self._demands, self.on_complete = demands, on_complete
+        self.demands, self.on_complete = demands, on_complete
         self.needs_text = stop_loops or not demands.is_plain  # if not, it is enough to know that there is some
         self.is_blank = True  # no output so far
         self.has_answer = False  # more than reasoning and white space
         self.has_unknown_output = False
         self.parts: list[Part] = []
-        self.dropped: Sequence[str] = ()  # what has no neutral form, such as media and the work of hosted tools
+        self.dropped: Sequence[str] = ()  # what the client's format cannot carry, such as media
         self.finish: Finish | None = None  # None unless the reply is complete and could be read
         self.stop_word = ""  # the provider's own reason, in lower case
         self.tokens: Tokens | None = None
@@ -51,11 +51,11 @@ class Transcript:
     @property
     def has_had_effect(self) -> bool:
         """The provider may have done something that asking again would repeat."""
-        return self.has_other_output or self._demands.writes_state
+        return self.has_other_output or self.demands.writes_state
 
     def detach(self) -> bool:
         """Says whether the rest of the answer can be judged without the request's body."""
-        return self._demands.detach(may_be_empty=not self.has_answer)
+        return self.demands.detach(may_be_empty=not self.has_answer)
 
     def hear(self, events: list[Event]) -> None:
         """Takes the events as the provider gave them."""

@@ -34,6 +34,20 @@ def test_it_is_asked_for_once_and_passthrough_then_gets_the_providers_bytes(form
     assert "ending=failed flaw=empty" in line(done.record)
 
 
+@pytest.mark.parametrize("words", ["Unknown parameter", "This model's maximum context length is 8192 tokens"])
+def test_a_second_target_that_refuses_the_request_does_not_blame_the_caller(words):
+    refusal = (400, answers.error_body("openai", 400, words))
+    plays = [whole("openai", Answer()), refusal, whole("openai", answers.TEXT)]
+    done = run("openai", ["openai", "openai"], plays, on_cut="error")
+    assert ([body["model"] for _, body in done.calls], done.result.text) == (["m0", "m1", "m0"], answers.TEXT.text)
+
+
+def test_a_second_try_that_fails_gives_its_error_and_the_record_names_the_flaw():
+    plays = [whole("openai", Answer()), (503, answers.error_body("openai", 503, "Busy"))]
+    record = run("openai", ["openai"], plays, on_cut="error").record
+    assert (record.status, record.ending, record.flaw) == (503, "failed", "empty")
+
+
 def test_a_flaw_cools_nothing(provider, chain):
     provider.script("first", answering(Answer()))
     gateway = chain()
