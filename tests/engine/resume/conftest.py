@@ -3,4 +3,4 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def _no_delay(monkeypatch):
-    monkeypatch.setattr("sseproxy.engine.resume.FIRST_DELAY", 0)
+    monkeypatch.setattr("sseproxy.engine.targets.FIRST_DELAY", 0)

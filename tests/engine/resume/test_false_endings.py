@@ -77,7 +77,7 @@ def test_nothing_of_the_hidden_message_reaches_the_client(client, size, quote):
 
 @pytest.mark.parametrize("on_cut", ["hold", "continue"])
 def test_a_target_is_asked_again_after_a_growing_delay_or_its_retry_after(provider, single, monkeypatch, on_cut):
-    monkeypatch.setattr("sseproxy.engine.resume.FIRST_DELAY", 0.1)
+    monkeypatch.setattr("sseproxy.engine.targets.FIRST_DELAY", 0.1)
     replies = [Reply(cut("openai", None)), refusal("openai", 503), refusal("openai", 503, headers={"retry-after": "1"})]
     provider.script("m", *replies, answering(STORY))
     gateway = single(on_cut=on_cut, max_resumes=3, keepalive=0.05)
@@ -95,7 +95,7 @@ def test_a_target_that_asks_for_too_long_is_given_up(provider, single):
 
 @pytest.mark.parametrize("how", ["leaves", "shutdown"])
 def test_the_wait_ends_when_the_client_leaves_or_the_gateway_stops(provider, single, monkeypatch, how):
-    monkeypatch.setattr("sseproxy.engine.resume.FIRST_DELAY", 200)
+    monkeypatch.setattr("sseproxy.engine.targets.FIRST_DELAY", 200)
     provider.script("m", Reply(cut("openai", None)))
     gateway = single(on_cut="continue", drain_timeout=0)
     response = ask(gateway.url, "openai", stream=True)
