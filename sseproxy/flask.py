@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from msgspec.structs import replace
 from werkzeug import Request, Response
+from werkzeug.routing import BuildError
 
 from sseproxy.cli.main import main
 from sseproxy.cli.options import APP_CONFIG
@@ -27,7 +28,7 @@ from sseproxy.web.hooks import OnRequest
 from sseproxy.web.routes import ROUTES
 
 try:
-    from flask import Blueprint, Flask, current_app, has_app_context, has_request_context, request
+    from flask import Blueprint, Flask, current_app, has_app_context, has_request_context, request, url_for
 except ModuleNotFoundError:
     raise ModuleNotFoundError("sseproxy.flask needs a further package; run pip install flask") from None
 
@@ -99,13 +100,20 @@ class SSEProxy:
     ) -> direct.Result:
         """As `Gateway.call`. In a view, it is for the user that `identify` gives, and refused if there is none."""
         view = _current_request() if has_request_context() else None
-        return direct.call(self.gateway._respond, self._owner(user), body, format=format, key=key, wait=wait, view=view)
+        respond, mount = self.gateway._respond, self._api_prefix() if view and not wait else ""
+        return direct.call(respond, self._owner(user), body, format=format, key=key, wait=wait, view=view, mount=mount)
 
     def transport(self, user: User | None = None) -> "httpx2.BaseTransport":
         """As `Gateway.transport`, for the same owner as `call`. One that is made in a view is for that view alone."""
         from sseproxy.web.transport import Transport
 
         return Transport(self.gateway._respond, self._owner(user))
+
+    def _api_prefix(self) -> str:
+        try:
+            return url_for(f"{self.api.name}.view", rest="v1").removesuffix("/v1")
+        except BuildError:  # the blueprint is not registered, or its prefix has a variable
+            return ""
 
     def _owner(self, user: User | None) -> GivenOwner:
         if user is None and "identify" in self._hooks and has_request_context():

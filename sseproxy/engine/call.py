@@ -53,6 +53,16 @@ class Caller:
     def header(self, name: str) -> str | None:
         return self.environ.get("HTTP_" + name.upper().replace("-", "_"))
 
+    @property
+    def idempotency_key(self) -> str | None:
+        """WSGI hands over a header's bytes as Latin-1. Most clients mean UTF-8, and a browser does not."""
+        if not (header := self.header("idempotency-key")):
+            return None
+        try:
+            return header.encode("latin-1").decode()
+        except UnicodeError:
+            return header
+
 
 class Call(Struct, frozen=True, kw_only=True):
     """A step that changes a call passes on a new one."""

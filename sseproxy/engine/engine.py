@@ -17,7 +17,7 @@ Sink = Callable[[Record], object]
 
 
 class Engine:
-    def __init__(self, steps: Sequence[Step], answer: Next) -> None:
+    def __init__(self, steps: Sequence[Step | None], answer: Next) -> None:
         self._first = chained(steps, answer)
 
     def open(self, call: Call) -> Reply:
@@ -27,10 +27,12 @@ class Engine:
         return reply
 
 
-def chained(steps: Sequence[Step], answer: Next) -> Next:
+def chained(steps: Sequence[Step | None], answer: Next) -> Next:
+    """None stands for a step that is not configured."""
     first = partial(_run, lambda call, _: answer(call), answer)
     for step in reversed(steps):
-        first = partial(_run, step, first)
+        if step:
+            first = partial(_run, step, first)
     return first
 
 

@@ -15,9 +15,9 @@ from sseproxy.engine.call import Call
 from sseproxy.engine.defaults import add_output_limit
 from sseproxy.engine.engine import Engine, Next, Sink, Step, chained, report
 from sseproxy.engine.holders import keep_to_holder
+from sseproxy.engine.kept.answers import KeptAnswers
 from sseproxy.engine.kept.background import Background
 from sseproxy.engine.kept.cache import use_cache
-from sseproxy.engine.kept.keeper import Keeper
 from sseproxy.engine.kept.takeover import TakenOver
 from sseproxy.engine.local import reply_locally
 from sseproxy.engine.outbound import Backends
@@ -26,6 +26,7 @@ from sseproxy.engine.slots import Slots
 from sseproxy.engine.stored import StoredResponses
 from sseproxy.monitoring.captures import Capture
 from sseproxy.monitoring.traces import Tracer
+from sseproxy.operations.conversations import DELETE_ANSWER
 from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.responses.store import Store
 
@@ -42,8 +43,10 @@ def gateway_engine(
     answer_hook: Step | None,
     sinks: Sequence[Sink],
 ) -> Engine:
-    config, stored = backends.config, StoredResponses(store, backends)
-    server, prices = config.server, Prices(config)
+    config, router = backends.config, backends.router
+    server, prices, stored = config.server, Prices(config), StoredResponses(store, backends)
+    has_cache = any(model.cache for model in config.models.values())
+
     recording: list[Step | None] = [
         slots.track,
         partial(report, sinks),
@@ -52,33 +55,42 @@ def gateway_engine(
         partial(_record, recorder, prices),
         partial(_capture, config.folder / server.captures) if server.captures else None,
     ]
+    routing: list[Step] = [
+        partial(add_output_limit, router),
+        partial(_route, backends),
+        partial(keep_to_holder, store),
+    ]
     # A take-over has been admitted already, and has passed the hook. Like any further attempt, it is not refused.
-    taking_over = [*recording, slots.take, stored.serve, partial(_route, backends)]
-    keeper = Keeper(answers, chained([step for step in taking_over if step], partial(TakenOver, backends)))
-    is_caching = any(model.cache for model in config.models.values())
+    taking_over: list[Step | None] = [*recording, slots.take, stored.serve, *routing]
+    kept = KeptAnswers(answers, chained(taking_over, partial(TakenOver, backends)))
+
     steps: list[Step | None] = [
-        keeper.detach,
+        kept.detach,
         *recording,
         admission.check_head,
         partial(admission.check_limits, recorder),
-        keeper.delete,
-        slots.take,
+        partial(_take_slot, slots),
         admission.receive_body,
-        partial(admission.check_model, backends.router),
-        keeper.join,
+        partial(admission.check_model, router),
+        kept.limit_readers,
+        kept.join,
         stored.open_for_hook if hook else None,
         hook,
-        Background(keeper, store, backends).serve,
-        keeper.keep_request,
-        partial(use_cache, keeper, backends.router) if is_caching else None,
+        kept.look_up,
+        Background(kept, store, backends).serve,
+        kept.keep_request,
+        partial(use_cache, kept, router) if has_cache else None,
         stored.serve,
         reply_locally if server.local_replies else None,
-        partial(add_output_limit, backends.router),
-        partial(_route, backends),
-        partial(keep_to_holder, store),
+        *routing,
         partial(admission.reserve_budget, recorder, prices),
     ]
-    return Engine([step for step in steps if step], partial(from_targets, backends))
+    return Engine(steps, partial(from_targets, backends))
+
+
+def _take_slot(slots: Slots, call: Call, next: Next) -> Reply:
+    """An answer can be stopped when all slots are taken."""
+    return next(call) if call.operation is DELETE_ANSWER else slots.take(call, next)
 
 
 def _record(recorder: Recorder, prices: Prices, call: Call, next: Next) -> Reply:

@@ -1,7 +1,6 @@
 """The step for Responses clients: stored items and summaries, and the ids that providers hold."""
 
 import logging
-import time
 from functools import partial
 from urllib.parse import quote, urlencode
 
@@ -27,7 +26,7 @@ from sseproxy.operations.conversations import (
     STORED_OPERATIONS,
 )
 from sseproxy.routing.router import Route, Router, Target
-from sseproxy.storage.responses.store import TIDY_SECONDS, Account, Store, StoredTurn
+from sseproxy.storage.responses.store import Account, Store, StoredTurn
 
 # Of a query, only these go to a provider, and so never `key`.
 _PASSED_QUERY = ("after", "limit", "order", "include", "include[]", "stream", "starting_after", "include_obfuscation")
@@ -51,15 +50,10 @@ class StoredResponses:
     def serve(self, call: Call, next: Next) -> Reply:
         store = self._store_for(call.owner)
         if call.operation in STORED_OPERATIONS:
-            reply = _look_up(call, next, store, self._backends)
-        elif (heads := _heads(call)) is not None:
-            reply = _Turn(call, heads, store, self._backends).serve(next)
-        else:
-            reply = next(call)
-        if store and time.monotonic() > store.tidy_at:
-            store.tidy_at = time.monotonic() + TIDY_SECONDS  # one request does it, once its client has the answer
-            reply.on_record.append(lambda record: store.tidy())
-        return reply
+            return _look_up(call, next, store, self._backends)
+        if (heads := _heads(call)) is not None:
+            return _Turn(call, heads, store, self._backends).serve(next)
+        return next(call)
 
     def _store_for(self, owner: Owner) -> Store | None:
         return None if owner.is_anonymous else self._store

@@ -27,6 +27,7 @@ from sseproxy.operations.conversations import CACHED, GENERATE
 log = logging.getLogger("sseproxy")
 
 _SPOKEN = (model.Text, model.Refusal)
+_CHOICE_LISTS = {"choices", "candidates"}
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,13 @@ OnAnswer = Callable[[Answer], object]
 class AnswerReader:
     """Reads a client's bytes as its SDK would. It raises an `ApiError` at an error ending.
 
-    With `native` it keeps the fields and blocks that only this format has, which `folded` needs.
+    Of several choices it reads the first. With `native` it leaves out nothing, as `folded` needs: it keeps the fields
+    and blocks that only this format has, and refuses several choices.
     """
 
     def __init__(self, client: Format, asked: ClientRequest, *, native: bool = False) -> None:
         self._client, self._asked = client, asked
+        self._drops_choices = asked.choices > 1 and not native
         self._deframer = (ArrayDeframer if asked.array else EventDeframer)(sys.maxsize)
         self._classifier = client.classifier(asked.choices)
         self._sequencer = Sequencer(f"call_{asked.id}_", same_format=native, object_arguments=False)
@@ -77,7 +80,7 @@ class AnswerReader:
 
     def end(self) -> Iterator[str]:
         if not self._asked.stream:
-            self._decode(self._decoder.body, as_object(bytes(self._body)))
+            self._decode(self._read_body)
         self._reply.finish = replace(self._decode(self._decoder.end), tokens=self._classifier.tokens)
         yield from self._new_text()
 
@@ -107,7 +110,11 @@ class AnswerReader:
             return
         if frame.name == b"error" or self._classifier.frame(data) is Signal.ERROR:
             raise read_failure(self._client.wire, frame.data)
-        self._decoder.frame(data)
+        self._decoder.frame(_with_first_choice(data) if self._drops_choices else data)
+
+    def _read_body(self) -> None:
+        data = as_object(bytes(self._body)) or {}
+        self._decoder.body(_with_first_choice(data) if self._drops_choices else data)
 
     def _decode(self, step: Callable[..., Any], *arguments: object) -> Any:
         """An answer that passed through has not been read this closely before."""
@@ -126,6 +133,16 @@ class AnswerReader:
                 self._reply.parts.append(event.part)
             elif isinstance(self._part, _SPOKEN):
                 yield event.text
+
+
+def _with_first_choice(data: Json) -> Json:
+    """A body or a frame without its other choices. Cloud Code's are inside `response`."""
+    kept = dict(data)
+    for name in _CHOICE_LISTS & data.keys():
+        kept[name] = [choice for choice in data[name] or () if not choice.get("index")][:1]
+    if isinstance(data.get("response"), dict):
+        kept["response"] = _with_first_choice(data["response"])
+    return kept
 
 
 def report_answer(on_answer: OnAnswer, call: Call, next: Next) -> Reply:
@@ -150,7 +167,7 @@ def report_answer(on_answer: OnAnswer, call: Call, next: Next) -> Reply:
             log.error("on_answer is not called for request %s: %s", record.id, error.message)
             return
         try:
-            on_answer(Answer(reader.text, reader.calls, reader.reason, record, _key_of(call)))
+            on_answer(Answer(reader.text, reader.calls, reader.reason, record, call.caller.idempotency_key))
         except Exception:
             log.exception("on_answer failed for request %s", record.id)
 
@@ -158,9 +175,3 @@ def report_answer(on_answer: OnAnswer, call: Call, next: Next) -> Reply:
         reply.writes = copied(reply.writes)
         reply.on_record.append(report)
     return reply
-
-
-def _key_of(call: Call) -> str | None:
-    """WSGI hands over a header's bytes as Latin-1."""
-    header = call.caller.header("idempotency-key")
-    return header.encode("latin-1", "replace").decode(errors="replace") if header else None

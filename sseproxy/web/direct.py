@@ -53,9 +53,11 @@ class Failed(HTTPException):
 class Connection:
     """Stands in for the socket of one request. Any thread may close it."""
 
-    def __init__(self, timeout: float | None = None) -> None:
+    def __init__(self, timeout: float | None = None, mount: str = "") -> None:
+        """`mount` is where the gateway's routes are served, for the addresses that it gives out."""
         self.timed_out = self.was_cut_off = self.is_handed_on = False
         self.far_end = Caller()  # the client of a view that hands the answer on
+        self._mount = mount
         self._timeout = inf if timeout is None else timeout
         self._deadline = monotonic() + self._timeout
         self._is_closing = self._is_closed = False
@@ -72,6 +74,7 @@ class Connection:
         environ: WSGIEnvironment = {f"HTTP_{name.upper().replace('-', '_')}": value for name, value in headers.items()}
         environ |= {
             "REQUEST_METHOD": method,
+            "SCRIPT_NAME": unquote(self._mount, "latin-1"),
             "PATH_INFO": unquote(path, "latin-1"),
             "QUERY_STRING": query,
             "CONTENT_TYPE": environ.pop("HTTP_CONTENT_TYPE", "application/json"),
@@ -256,8 +259,9 @@ def call(
     key: str | None,
     wait: bool,
     view: Request | None = None,
+    mount: str = "",
 ) -> Result:
-    """`view` is the request that the program is answering, if that is known."""
+    """`view` is the request that the program is answering, and `mount` its prefix for the API, if those are known."""
     if format not in _PATHS:
         raise ValueError(f"{format!r} is not a format; use one of {', '.join(_PATHS)}")
     if not isinstance(body, Mapping):
@@ -266,16 +270,16 @@ def call(
         raise ValueError("a key must not be empty, and wait=False needs a key, under which the answer is read later")
     headers = {} if key is None else {"idempotency-key": str(key).encode().decode("latin-1")}  # as WSGI has it
     if not wait:
-        headers["prefer"] = "respond-async"
+        headers["prefer"] = "respond-async, handling=strict"
     client, fields = FORMATS[format], dict(body)
     target = _target(client, fields)
 
-    connection = Connection()
+    connection = Connection(mount=mount)
     connection.send(respond, owner, "POST", target, headers, dumps(fields))
     response = connection.response
-    if not wait and response.status_code == 200:
+    if not wait and response.status_code == 200:  # the store failed just after the name was taken
         connection.close()
-        raise _failed(client, GatewayError(503, "The answer cannot be kept: stored_responses is off or failing."))
+        raise _failed(client, GatewayError(503, "The answer cannot be kept. Its store is failing."))
     if connection.reply and response.status_code < 300:
         return Result(connection, connection.reply, view)
     data = b"".join(connection)

@@ -1,6 +1,7 @@
 """All that a gateway makes of its configuration, and one request's visit to it."""
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +28,8 @@ from sseproxy.storage.responses.store import Store, responses_location
 from sseproxy.upstream import threads
 from sseproxy.web.access import Access, Identify
 from sseproxy.web.hooks import OnRequest, as_sink, run_hook
+
+TIDY_SECONDS = 60  # between looks for what has expired in a store that gets no writes
 
 log = logging.getLogger("sseproxy")
 
@@ -70,6 +73,13 @@ class Resources:
         for store in self.stores():
             store.close()
 
+    def tidy(self, record: Record) -> None:
+        """The last sink. Now and then a request removes what has expired, once its client has the answer."""
+        for store in self.stores():
+            if time.monotonic() > store.tidied_at + TIDY_SECONDS:
+                store.tidied_at = time.monotonic()
+                store.tidy()
+
     def stores(self) -> list[Store | AnswerStore]:
         """Those of `stored_responses`."""
         return [each for each in (self.store, self.answers) if each]
@@ -86,6 +96,7 @@ class Setup:
         sinks: list[Sink] = [partial(parts.log_request, config.server.log_format)]
         if parts.on_complete:
             sinks.append(as_sink(parts.on_complete))
+        sinks.append(resources.tidy)
         self.engine = gateway_engine(
             backends=self.backends,
             slots=resources.slots,

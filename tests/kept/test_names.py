@@ -212,7 +212,7 @@ def test_a_name_stays_text(single, store, name):
     assert get(gateway, address=location).read().text == answers.TEXT.text
 
 
-@pytest.mark.parametrize("name", ["n" * 257, "a\tb", ".."])
+@pytest.mark.parametrize("name", ["n" * 257, "a\tb", "..", "//"])
 def test_a_name_that_cannot_be_an_address_is_refused(single, provider, file, name):
     refused = post(single(stored_responses=file), headers={"idempotency-key": name})
     assert refused.status == 400 and b"Idempotency-Key" in refused.body and not provider.calls

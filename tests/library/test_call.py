@@ -110,7 +110,26 @@ def test_json_holds_several_choices(provider, make):
     provider.script("m", Reply(dumps({"id": "1", "choices": choices})))
     reply = make(Config.from_dict({"providers": {"p": provider.table("openai")}})).call(body(n=2))
     assert reply.json["choices"] == choices
-    assert "several choices" in failure(lambda: reply.text).message
+
+
+@both_modes
+@pytest.mark.parametrize("format", ["openai", "gemini"])
+def test_the_text_of_several_choices_is_the_first_one(provider, make, format, stream):
+    def choice(index, text):
+        if format == "gemini":
+            return {"index": index, "content": {"parts": [{"text": text}]}, "finishReason": "STOP"}
+        return {"index": index, "delta" if stream else "message": {"content": text}, "finish_reason": "stop"}
+
+    name, choices = "candidates" if format == "gemini" else "choices", [choice(1, "Second"), choice(0, "First")]
+    frames = [b"data: %b\n\n" % dumps({"id": "1", name: [each]}) for each in choices]
+    ending = [b"data: [DONE]\n\n"] if format == "openai" else []
+    provider.script("m", Reply(*frames, *ending) if stream else Reply(dumps({"id": "1", name: choices})))
+    seen, two = [], {"n": 2} if format == "openai" else {"generationConfig": {"candidateCount": 2}}
+    gateway = make(Config.from_dict({"providers": {"p": provider.table(format)}}), on_answer=seen.append)
+    reply = gateway.call(body(format, stream=stream) | two, format=format)
+    assert (reply.text, reply.calls, [answer.text for answer in seen]) == ("First", [], ["First"])
+    if stream:  # it cannot be folded, and must not lose a choice unnoticed
+        assert "several" in failure(lambda: reply.json).message
 
 
 @both_modes

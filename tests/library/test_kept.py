@@ -4,7 +4,7 @@ import flask
 import httpx2
 import pytest
 
-from sseproxy import Failed, User
+from sseproxy import Failed, Refused, User
 from sseproxy.flask import SSEProxy
 from tests.library.conftest import body
 from tests.support.environment import PATIENCE, wait_for
@@ -61,6 +61,44 @@ def test_a_call_that_does_not_wait(fake, gateway, make, stream):
     assert gateway.call(body(stream=stream), key="a").text == "Hello" and len(fake.requests) == 1
     with pytest.raises(Failed, match="stored_responses"):
         make().call(body(stream=stream), key="a", wait=False)
+    assert len(fake.requests) == 1  # nobody could have read that answer
+
+
+def test_the_address_of_a_started_answer_leads_to_the_blueprint(fake, tmp_path):
+    app = flask.Flask("chat", instance_path=str(tmp_path))
+    app.config["SSEPROXY"] = fake.config()
+    llm = SSEProxy(app)
+    llm.identify(lambda request: User("ada"))
+    app.register_blueprint(llm.api, url_prefix="/l m")
+    app.add_url_rule("/", "ask", lambda: llm.call(body(), key="/a//北/", wait=False).response())
+    fake.says("Hello")
+    address = app.test_client().get("/", buffered=True).headers["location"]
+    assert address.startswith("/l%20m/v1/answers/") and "Hello" in app.test_client().get(address, buffered=True).text
+    app.extensions["sseproxy"].close()
+
+
+def test_on_answer_gets_the_key_that_a_browser_sent(fake, gateway, seen):
+    fake.says("Hello")
+    client = httpx2.Client(transport=gateway.transport())
+    client.post("http://g/v1/chat/completions", json=body(), headers={"idempotency-key": "naïve".encode("latin-1")})
+    assert wait_for(lambda: seen)[0].key == "naïve"
+
+
+def test_reading_and_deleting_pass_the_hook(fake, make, tmp_path):
+    def vet(incoming):
+        operations.append(incoming.operation)
+        if "HTTP_X_BANNED" in incoming.environ:
+            raise Refused(403, "No.")
+
+    operations = []
+    gateway = make(fake.config(server={"stored_responses": str(tmp_path / "r.db")}), on_request=vet)
+    fake.says("Hello")
+    assert gateway.call(body(), key="a").text == "Hello"
+    client = httpx2.Client(transport=gateway.transport())
+    for headers, status in [({"x-banned": "yes"}, 403), ({}, 200)]:
+        for method in ("GET", "DELETE"):
+            assert client.request(method, "http://g/v1/answers/a", headers=headers).status_code == status
+    assert operations == ["generate", *["rejoin", "delete_answer"] * 2]
 
 
 def test_an_answer_from_the_cache_is_an_answer(fake, gateway, seen):

@@ -200,8 +200,7 @@ def test_turned_off_it_says_and_writes_nothing(serve, provider):
 
 
 def test_what_has_expired_leaves_the_disk_though_nothing_more_is_stored(storing, file, monkeypatch):
-    monkeypatch.setattr("sseproxy.storage.responses.store.TIDY_SECONDS", 0)
-    monkeypatch.setattr("sseproxy.engine.stored.TIDY_SECONDS", 0)
+    monkeypatch.setattr("sseproxy.web.setup.TIDY_SECONDS", 0)
     gateway = storing()
     create(gateway, input="Hi")
     with closing(sqlite3.connect(file, isolation_level=None)) as db:

@@ -17,7 +17,7 @@ from sseproxy.engine.answer import Answer
 from sseproxy.engine.attempts import from_targets
 from sseproxy.engine.call import Call, Caller
 from sseproxy.engine.engine import Next
-from sseproxy.engine.kept.keeper import Keeper, new_entry, why_not_kept
+from sseproxy.engine.kept.answers import KeptAnswers, new_entry, why_not_kept
 from sseproxy.engine.kept.reader import CursorReader, as_reading, polled, response_id, unreachable_as_503
 from sseproxy.engine.outbound import Backends
 from sseproxy.engine.pump import TICK
@@ -40,8 +40,8 @@ _OWN_ID = re.compile(r"resp_(?P<id>[0-9a-f]{24})(?P<name>[0-9a-f]{32})")
 
 
 class Background:
-    def __init__(self, keeper: Keeper, responses: Store | None, backends: Backends) -> None:
-        self._keeper, self._responses, self._backends = keeper, responses, backends
+    def __init__(self, answers: KeptAnswers, responses: Store | None, backends: Backends) -> None:
+        self._answers, self._responses, self._backends = answers, responses, backends
 
     def serve(self, call: Call, next: Next) -> Reply:
         if call.operation in (GET_RESPONSE, CANCEL_RESPONSE, DELETE_RESPONSE):
@@ -50,7 +50,7 @@ class Background:
         if not _asks_for_background(call):
             return next(call)
         passing, translated = split_targets(self._backends.router, call)
-        store = self._keeper.store_for(call)
+        store = self._answers.store_for(call)
         if store and translated:
             return self._run_here(store, call, next)
         if not passing:
@@ -68,22 +68,22 @@ class Background:
         streamed = with_body(call, call.body | {"stream": Raw(b"true")})
 
         def run(call: Call) -> Reply:
-            writer = self._keeper.writer_of(call)
+            writer = self._answers.writer_of(call)
             assert writer
             writer.amend(background=True, stream=True)
             return next(replace(streamed, editors=(*call.editors, partial(GivenId, response_id(writer.entry)))))
 
-        if self._keeper.writer_of(call):  # it has an Idempotency-Key
+        if self._answers.writer_of(call):  # it has an Idempotency-Key
             return run(call)
         try:
             entry = store.swap(None, new_entry(call, name_of(call.owner.name, "response", call.id)))
         except StoreError:
             return next(call)
         assert entry
-        return self._keeper.write(entry, call, run)
+        return self._answers.write(entry, call, run)
 
     def _look_up(self, call: Call, next: Next) -> Reply:
-        store, query = self._keeper.store_for(call), dict(call.asked.query)
+        store, query = self._answers.store_for(call), dict(call.asked.query)
         if not (store and (found := _own_response(store, call))):
             return next(call)
         entry = found.entry
@@ -99,9 +99,9 @@ class Background:
             return polled(as_reading(call, entry, CANCEL_RESPONSE.name), store, entry)
         reading = as_reading(call, entry, REJOIN.name)
         if query.get("stream", "").lower() == "true":
-            return CursorReader(reading, self._keeper.follow(reading, entry), _cursor(query.get("starting_after")))
+            return CursorReader(reading, self._answers.follow(reading, entry), _cursor(query.get("starting_after")))
         if found.has_lapsed:
-            self._keeper.revive(reading, found)
+            self._answers.revive(reading, found)
         return polled(reading, store, entry)
 
 

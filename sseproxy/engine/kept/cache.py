@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sseproxy.engine.answer import Answer
 from sseproxy.engine.call import Call
 from sseproxy.engine.engine import Next
-from sseproxy.engine.kept.keeper import Keeper, fingerprint, new_entry
+from sseproxy.engine.kept.answers import KeptAnswers, fingerprint, new_entry
 from sseproxy.engine.kept.reader import Reader, as_reading, make_room
 from sseproxy.engine.kept.writer import Update, hidden_keys, kept_headers
 from sseproxy.engine.reply import Reply
@@ -17,15 +17,18 @@ from sseproxy.routing.router import Router
 from sseproxy.storage.answers.entries import Entry, name_of
 from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.location import StoreError
+from sseproxy.translate.demands import Demands
 
 HEADER = "x-sseproxy-cache"
 
 
-def use_cache(keeper: Keeper, router: Router, call: Call, next: Next) -> Reply:
-    store = keeper.store_for(call)
+def use_cache(answers: KeptAnswers, router: Router, call: Call, next: Next) -> Reply:
+    store = answers.store_for(call)
     if not (store and call.operation is GENERATE and (seconds := router.settings(call.asked.model).cache)):
         return next(call)
     if "background" in call.asked.echoed or call.asked.fields.get("background"):  # each has an id of its own
+        return next(call)
+    if Demands(call.asked, call.client).writes_state:  # the provider holds the history, and must add this turn to it
         return next(call)
     passed = [call.caller.header(name) for name in call.client.wire.passed_headers]
     name = name_of(call.owner.name, "cache", f"{fingerprint(call)} {passed}")

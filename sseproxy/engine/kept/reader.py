@@ -28,6 +28,7 @@ POLL_SECONDS = 0.04
 PATIENCE = 4.0  # seconds to wait for a store that fails, or for a take-over once the lease has lapsed
 COPIES = 3  # of a log are in memory, at most, while a reader catches up
 PAGE = 256  # chunks in one read
+STALE_SECONDS = 1.0  # a reader that was away for longer must first learn how much has been written since
 _COMMENT = b": keep-alive\n"
 
 LOST = (500, "The answer broke off inside the gateway: its worker stopped, or its store no longer holds it.")
@@ -104,18 +105,21 @@ def follow(
 ) -> Iterator[Update]:
     """The log after this chunk, and then live. `revive` is called for an answer that has lost its writer."""
     mark_seconds = min(store.server.unread_timeout / 4, 5)
-    make_room(call, entry.log_bytes)
+    read_bytes, read_at = entry.log_bytes if after else 0, monotonic()
     give_up_at, mark_at = inf, 0.0
     while True:
+        make_room(call, entry.log_bytes - read_bytes)
         update, problem = Update(entry), None
+        count = PAGE if monotonic() < read_at + STALE_SECONDS else 0
         try:
-            found = store.read(entry.name, after, PAGE)
-            if not found or found.entry.id != entry.id or (found.entry.chunks > after and not found.chunks):
+            found, read_at = store.read(entry.name, after, count), monotonic()
+            if not found or found.entry.id != entry.id or (count and found.entry.chunks > after and not found.chunks):
                 yield Update(replace(entry, state="deleted" if found else "lost", error=None), is_last=True)
                 return
             entry, after = found.entry, after + len(found.chunks)
+            read_bytes += sum(map(len, found.chunks))
             update = Update(entry, found.chunks, is_last=entry.state != "running" and after >= entry.chunks)
-            if found.has_lapsed and not found.chunks:
+            if found.has_lapsed and after >= entry.chunks and not found.chunks:
                 problem = "No worker has taken the answer over."
                 revive(found)
             if entry.state == "running" and monotonic() >= mark_at:
@@ -129,7 +133,6 @@ def follow(
             raise Interrupted(problem)
         yield update
         if after >= entry.chunks or not update.chunks:
-            make_room(call, 0)
             sleep(POLL_SECONDS)
 
 

@@ -8,6 +8,7 @@ from math import inf
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.pump import TICK
 from sseproxy.engine.recording import MAX_RECORDED_TEXT
 from sseproxy.engine.reply import Reply
+from sseproxy.engine.slots import UNCOUNTED_BYTES
 from sseproxy.storage.answers.entries import LEASE_SECONDS, Change, Entry
 from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.location import StoreError
@@ -49,6 +51,37 @@ def kept_headers(reply: Reply) -> dict[str, str]:
     return {name: value for name, value in reply.headers.items() if name not in _OWN_HEADERS}
 
 
+class _Feed:
+    """The queue from a writer to its first client."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Update | None] = SimpleQueue()
+        self._put_bytes = self._taken_bytes = 0
+
+    @property
+    def size(self) -> int:
+        return self._put_bytes - self._taken_bytes
+
+    def put(self, update: Update) -> None:
+        self._put_bytes += sum(map(len, update.chunks))
+        self._queue.put(update)
+
+    def end(self) -> None:
+        self._queue.put(None)
+
+    def updates(self, entry: Entry) -> Iterator[Update]:
+        while True:
+            try:
+                update = self._queue.get(timeout=TICK)
+            except Empty:
+                update = Update(entry)  # so that the reader can see whether its client has left
+            if not update:
+                return
+            yield update
+            self._taken_bytes += sum(map(len, update.chunks))
+            entry = update.entry
+
+
 class Writer:
     """Holds an answer's lease, and takes its reply to the end on a thread of its own.
 
@@ -72,15 +105,21 @@ class Writer:
         self._is_stopped = self._store_fails = False
         self._all_offered = threading.Event()  # the store has taken or refused the latest change
 
-        self._to_client: SimpleQueue[Update | None] | None = None
-        self._untold: list[bytes] = []
-        self._told_bytes = self._read_bytes = 0
+        self._to_client: _Feed | None = None
+        self._untold: list[bytes] = []  # the chunks that have not gone into the feed
         saver.add(self)
 
     @property
     def is_writing(self) -> bool:
         """Nobody has stopped it or taken its place."""
         return not self._is_stopped
+
+    @property
+    def backlog(self) -> int:
+        """The bytes that wait in memory, for the store or for the first client."""
+        unsaved = self.entry.log_bytes - self._saved.log_bytes if self.is_kept else 0
+        feed = self._to_client
+        return len(self._events) + unsaved + (feed.size if feed else 0)
 
     def note_request(self, request: bytes, takeovers: int, stream: bool) -> None:
         """The request has passed the hook. With no `request`, the answer cannot be taken over."""
@@ -111,8 +150,8 @@ class Writer:
 
     def for_first_client(self) -> Iterator[Update]:
         """Call it before `start`. It ends early if the answer passes out of this writer's hands."""
-        self._to_client = SimpleQueue()
-        return self._updates(self._to_client, self.entry)
+        self._to_client = _Feed()
+        return self._to_client.updates(self.entry)
 
     def first_client_left(self) -> None:
         self._to_client, self._read_at = None, monotonic()
@@ -151,8 +190,7 @@ class Writer:
     def note_failure(self) -> None:
         with self._lock:
             self._store_fails = True
-            is_too_much = self.entry.log_bytes - self._saved.log_bytes > self._server.max_folded_bytes
-            if is_too_much or monotonic() > self._ended_at + RETRY_SECONDS:
+            if not self._saver.has_room_for(self) or monotonic() > self._ended_at + RETRY_SECONDS:
                 self._go_on_unkept()
             self.amend()
 
@@ -166,6 +204,7 @@ class Writer:
                     self._end_early()
                 if self._is_stopped:
                     reply.ending = None  # no reader gets it, so it is not the answer
+                self._wait_for_room()  # until then the slot and its memory stay taken
                 reply.close()
         except BaseException:  # such as SystemExit in a hook. This thread has nobody to raise it to
             log.exception("request %s failed inside the gateway", reply.call.id)
@@ -209,9 +248,10 @@ class Writer:
             self._events += data
             if self._store_fails or not self.is_kept:
                 self.amend()
-        while self._told_bytes - self._read_bytes > self._server.max_folded_bytes and self._to_client:
-            if self._must_stop():
-                return
+        self._wait_for_room()
+
+    def _wait_for_room(self) -> None:
+        while not (self._saver.has_room_for(self) or self._must_stop() or monotonic() >= self._caller.stop_at()):
             sleep(SAVE_SECONDS)
 
     def _head(self, reply: Reply) -> dict[str, Any]:
@@ -281,24 +321,12 @@ class Writer:
         if count < 0:
             return
         chunks, self._untold = self._untold[:count], self._untold[count:]
-        if (queue := self._to_client) and (chunks or entry.state != "running"):
-            self._told_bytes += sum(map(len, chunks))
-            queue.put(Update(entry, chunks, is_last=entry.state != "running"))
+        if (feed := self._to_client) and (chunks or entry.state != "running"):
+            feed.put(Update(entry, chunks, is_last=entry.state != "running"))
 
     def _tell_no_more(self) -> None:
-        if queue := self._to_client:
-            queue.put(None)
-
-    def _updates(self, queue: "SimpleQueue[Update | None]", entry: Entry) -> Iterator[Update]:
-        while True:
-            update: Update | None = Update(entry)  # lets a client that is waiting look around
-            with suppress(Empty):
-                update = queue.get(timeout=TICK)
-            if not update:
-                return
-            yield update
-            self._read_bytes += sum(map(len, update.chunks))
-            entry = update.entry
+        if feed := self._to_client:
+            feed.end()
 
     def _without_keys(self, data: bytes) -> bytes:
         for key in self._keys:
@@ -312,6 +340,7 @@ class Saver:
     def __init__(self, store: AnswerStore) -> None:
         self._store = store
         self._writers: set[Writer] = set()
+        self._behind: WeakSet[Writer] = WeakSet()  # those that have had a large backlog, which may outlast their end
         self._lock = threading.Lock()
         self._hurried = threading.Event()
         self._is_running = False
@@ -326,6 +355,14 @@ class Saver:
     def remove(self, writer: Writer) -> None:
         with self._lock:
             self._writers.discard(writer)
+
+    def has_room_for(self, writer: Writer) -> bool:
+        """All large backlogs share half of `max_pending_bytes`."""
+        if writer.backlog <= UNCOUNTED_BYTES:
+            return True
+        with self._lock:
+            self._behind.add(writer)
+            return sum(each.backlog for each in self._behind) <= self._store.server.max_pending_bytes // 2
 
     def hurry(self) -> None:
         self._hurried.set()

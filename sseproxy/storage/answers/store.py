@@ -15,8 +15,6 @@ from sseproxy.storage.answers.backends import Backend, RedisBackend, SqliteBacke
 from sseproxy.storage.answers.entries import Change, Entry, Found, State
 from sseproxy.storage.location import RedisAddress, StoreError, UnusableStore
 
-TIDY_SECONDS = 60
-
 log = logging.getLogger("sseproxy")
 
 
@@ -30,7 +28,7 @@ class AnswerStore:
             SqliteBackend(self.location) if isinstance(self.location, Path) else RedisBackend(self.location)
         )
         self._is_failing = False
-        self.tidy_at = time.monotonic() + TIDY_SECONDS
+        self.tidied_at = time.monotonic()
 
     def read(self, name: str, after: int = 0, count: int = 0) -> Found | None:
         """The entry, with up to `count` of the chunks that follow chunk number `after`."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -22,7 +23,6 @@ from sseproxy.storage.responses.nodes import MissingNode, Node, Tree, digest, re
 
 DAY = 86400
 DEFAULT_FILE = "responses.db"
-TIDY_SECONDS = 60
 READ_WAIT = 5.0  # seconds for which a read waits for its owner's earlier ones
 READ_NODES = 1000  # at a time, so that other owners get their turns
 MAX_ITEMS = 20_000  # in one conversation; others wait while it is written
@@ -91,7 +91,7 @@ class Store:
         self._writing = threading.Lock()  # it has no time-out, since a store that is only busy must lose nothing
         self._failing = False
         self._retry_at = 0.0
-        self.tidy_at = time.monotonic() + TIDY_SECONDS
+        self.tidied_at = time.monotonic()
 
     def keep(self, owner: str | None, response: Json, history: Sequence[bytes]) -> None:
         tree, output = Tree(owner), output_of(response)
@@ -209,7 +209,7 @@ class Store:
 
     def _prune(self, room: int) -> None:
         if not self._backend.prune(self._since(), room):
-            self.tidy_at = 0  # the next request removes some more
+            self.tidied_at = -inf  # the next request removes some more
 
     def _is_unused(self) -> bool:
         """A file is made only when there is something to keep."""

@@ -1,6 +1,7 @@
 """The steps for kept answers: who writes one, who joins it, and who stops it."""
 
-import re
+import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace as copy_with
 from functools import partial
@@ -11,7 +12,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from sseproxy.core.errors import CallerError, bad_request
+from sseproxy.core.errors import CallerError, GatewayError, bad_request
 from sseproxy.core.forks import PerProcess
 from sseproxy.core.jsontext import dumps
 from sseproxy.core.record import Record
@@ -34,62 +35,78 @@ from sseproxy.engine.kept.writer import Saver, Update, Writer
 from sseproxy.engine.reply import Reply, own_answer
 from sseproxy.operations.conversations import DELETE_ANSWER, GENERATE, REJOIN
 from sseproxy.storage.answers.entries import Entry, Found, name_of
-from sseproxy.storage.answers.store import TIDY_SECONDS, AnswerStore
+from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.location import StoreError
 
 HEADER = "Idempotency-Key"
 MAX_NAME = 256
-LAST_CHANCE = 0.5  # seconds
+LAST_CHANCE = 0.5  # seconds that a silent writer gets once the store takes writes, since the fault may be the store's
+BUSY_SECONDS = 1.0  # for which a worker that had no room for a take-over tries no other
 RECORD_WAIT = 5.0  # seconds; a first client that has its ending waits for the charge, as any other does
-_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
 
 
-class Keeper:
-    """Without a store, and for an anonymous owner, the headers are ignored."""
+class KeptAnswers:
+    """Each method that takes `next` is a step. Without a store, and for an anonymous owner, nothing is kept."""
 
     def __init__(self, store: AnswerStore | None, take_over: Next) -> None:
         """`take_over` is the way through the steps for an answer that another worker began."""
-        self._store, self._take_over = store, take_over
-        self._savers = PerProcess(lambda: Saver(self._kept()))
+        self._optional_store, self._take_over = store, take_over
+        self._savers = PerProcess(lambda: Saver(self._store))
         self._writers: dict[str, Writer] = {}  # by call id, while the call is on its way through the steps
-        self._take_over_at = 0.0
+        self._readers: Counter[str] = Counter()  # by owner
+        self._lock = threading.Lock()
+        self._busy_until = 0.0
 
     def store_for(self, call: Call) -> AnswerStore | None:
-        return None if call.owner.is_anonymous else self._store
+        return None if call.owner.is_anonymous else self._optional_store
 
     def detach(self, call: Call, next: Next) -> Reply:
         """The outermost step. A writer's thread takes the reply with its slot and record, and the client follows."""
-        if call.receive and call.caller.header(HEADER) and call.operation is GENERATE and self.store_for(call):
+        if _name_given(call) and self.store_for(call):
             call = replace(call, budget_after_body=True)
         reply = next(call)
-        if (store := self._store) and monotonic() > store.tidy_at:
-            store.tidy_at = monotonic() + TIDY_SECONDS
-            reply.on_record.append(lambda record: store.tidy())
         return reply.detach() if reply.detach else reply
 
-    def delete(self, call: Call, next: Next) -> Reply:
-        """Comes before the slots, so that an answer can be stopped when they are all taken."""
-        if call.operation is not DELETE_ANSWER:
-            return next(call)
-        entry = self._named(call)
-        with unreachable_as_503():
-            self._kept().end(entry, "deleted")
-        return own_answer(replace(call, answer_of=entry.id), dumps({"id": entry.id, "deleted": True}))
+    def limit_readers(self, call: Call, next: Next) -> Reply:
+        """Reading costs nothing and holds a slot, so one owner's readers get only half of the slots."""
+        reply, owner = next(call), call.owner.name
+        if owner and isinstance(reply, Reader) and reply.call.operation is REJOIN:
+            with self._lock:
+                if self._readers[owner] >= max(call.server.max_streams // 2, 1):
+                    raise Interrupted("Your readers of kept answers have half of all streams (max_streams).")
+                self._readers[owner] += 1
+            reply.on_close.append(partial(self._forget_reader, owner))
+        return reply
 
     def join(self, call: Call, next: Next) -> Reply:
         """Gives a request the answer that has its name, or makes it that answer's writer."""
-        if call.operation is REJOIN:
-            return self._read(call)
-        store, header = self.store_for(call), call.caller.header(HEADER)
-        if not (header and store and call.operation is GENERATE):
+        if not (name := _name_given(call)):
             return next(call)
-        name = _checked(_as_text(header))
-        new = new_entry(call, name_of(call.owner.name, "key", name))
+        store = self.store_for(call)
+        why_not = why_not_kept(call, store)
         try:
-            entry = _claim(store, call, replace(new, fingerprint=fingerprint(call), is_starting=True))
+            entry = _claim(store, call, _checked(name)) if store else None
         except StoreError:
+            entry, why_not = None, "Its store is failing (server.stored_responses)."
+        if entry:
+            return self.write(entry, call, next) if entry.id == call.id else self._rejoin(call, entry)
+        if {"respond-async", "handling=strict"} <= _preferences(call):  # nobody would read what it pays for
+            raise GatewayError(503, f"The answer cannot be kept. {why_not}")
+        return next(call)
+
+    def look_up(self, call: Call, next: Next) -> Reply:
+        """Serves GET and DELETE of an answer's address."""
+        if call.operation not in (REJOIN, DELETE_ANSWER):
             return next(call)
-        return self.write(entry, call, next) if entry.id == call.id else self._rejoin(call, entry)
+        entry = self._named(call)
+        if call.operation is DELETE_ANSWER:
+            with unreachable_as_503():
+                self._store.end(entry, "deleted")
+            return own_answer(replace(call, answer_of=entry.id), dumps({"id": entry.id, "deleted": True}))
+        reading = as_reading(call, entry, REJOIN.name)
+        if entry.stream and not entry.array:
+            return EventSourceReader(reading, self.follow(reading, entry), call.caller.header("last-event-id"))
+        return Reader(reading, self.follow(reading, entry))
 
     def keep_request(self, call: Call, next: Next) -> Reply:
         """Keeps the request as the hook left it, if another worker may have to take its answer over."""
@@ -105,23 +122,23 @@ class Keeper:
 
     def write(self, entry: Entry, call: Call, next: Next) -> Reply:
         """Passes on a call that holds this entry's lease."""
-        writer = self._writers[call.id] = Writer(self._kept(), self._savers.get(), entry, call)
+        writer = self._writers[call.id] = Writer(self._store, self._savers.get(), entry, call)
         reply = next(call)
         del self._writers[call.id]
         reply.detach = partial(self._start, writer, reply, call.asked.stream)
         return reply
 
     def follow(self, reading: Call, entry: Entry, after: int = 0) -> Iterator[Update]:
-        return follow(self._kept(), reading, entry, after, partial(self.revive, reading))
+        return follow(self._store, reading, entry, after, partial(self.revive, reading))
 
     def revive(self, reading: Call, found: Found) -> None:
         """Takes over an answer whose lease has lapsed, or ends it. Of all who try, the store lets one."""
-        store, entry = self._kept(), found.entry
+        store, entry = self._store, found.entry
         if reading.caller.stop_at() < inf:
             raise Interrupted(SHUTTING_DOWN)
-        if monotonic() < self._take_over_at:
+        if monotonic() < self._busy_until:
             return
-        if entry.writer:  # its silence may be the store's fault, so it gets a moment in which the store takes writes
+        if entry.writer:
             store.mark_read(entry.name)
             sleep(LAST_CHANCE)
         request = store.request(entry.name) if entry.takeovers_left else None
@@ -136,22 +153,31 @@ class Keeper:
         if not reply.error:
             Writer(store, self._savers.get(), taken, call).start(reply)
             return
-        is_busy = reply.error.status == 503  # then another worker may have room, or this one soon
-        self._take_over_at = monotonic() + is_busy
         reply.begin()
         reply.close()
-        store.swap(taken, replace(entry, writer="") if is_busy else replace(entry, state="lost"))
+        if reply.status == 503:  # another worker may have room, or this one soon
+            self._busy_until = monotonic() + BUSY_SECONDS
+            store.swap(taken, replace(entry, writer=""))
+        else:
+            store.swap(taken, replace(entry, state="lost"))
 
-    def _kept(self) -> AnswerStore:
-        assert self._store
-        return self._store
+    @property
+    def _store(self) -> AnswerStore:
+        assert self._optional_store
+        return self._optional_store
+
+    def _forget_reader(self, owner: str) -> None:
+        with self._lock:
+            self._readers[owner] -= 1
+            if not self._readers[owner]:
+                del self._readers[owner]
 
     def _rejoin(self, call: Call, entry: Entry) -> Reply:
         reading = as_reading(call, entry, REJOIN.name)
         call.body.clear()  # the outer steps still refer to it
         if entry.background and not call.asked.stream:
             with unreachable_as_503():
-                return polled(reading, self._kept(), entry)
+                return polled(reading, self._store, entry)
         return _accepted(reading, entry) if _prefers_async(call) else Reader(reading, self.follow(reading, entry))
 
     def _start(self, writer: Writer, reply: Reply, wants_stream: bool) -> Reply:
@@ -160,10 +186,18 @@ class Keeper:
         client = copy_with(call.caller, stop_at=lambda: inf)  # the writer gives it its ending
         reading = replace(as_reading(call, writer.entry, GENERATE.name), caller=client, answer_of=None)
         is_polled = writer.entry.background and not wants_stream
-        if (is_polled or _prefers_async(call)) and not reply.error and (writer.save_now() or is_polled):
-            first = as_json(replace(reading, asked=call.asked), writer.entry) if is_polled else None
-            writer.start(reply)
-            return first or _accepted(reading, writer.entry)
+        if is_polled and not reply.error:
+            writer.save_now()
+            first = as_json(replace(reading, asked=call.asked), writer.entry)
+        elif _prefers_async(call) and not reply.error and writer.save_now():
+            first = _accepted(reading, writer.entry)
+        else:
+            first = self._first_reader(writer, reply, reading)
+        writer.start(reply)
+        return first
+
+    def _first_reader(self, writer: Writer, reply: Reply, reading: Call) -> Reader:
+        """It gets the answer straight from the writer, and from the store if another writer takes over."""
 
         def updates(own: Iterator[Update], entry: Entry) -> Iterator[Update]:
             count = 0
@@ -171,7 +205,7 @@ class Keeper:
                 entry, count = update.entry, count + len(update.chunks)
                 yield update
             writer.first_client_left()
-            client.stop_at = call.caller.stop_at
+            reading.caller.stop_at = reply.call.caller.stop_at
             yield from self.follow(reading, entry, count)
 
         def take_writers_record(record: Record) -> None:
@@ -182,15 +216,7 @@ class Keeper:
         reader = Reader(reading, updates(writer.for_first_client(), writer.entry))
         reader.on_close.append(writer.first_client_left)
         reader.on_record.append(take_writers_record)
-        writer.start(reply)
         return reader
-
-    def _read(self, call: Call) -> Reply:
-        entry = self._named(call)
-        reading = as_reading(call, entry, REJOIN.name)
-        if entry.stream and not entry.array:
-            return EventSourceReader(reading, self.follow(reading, entry), call.caller.header("last-event-id"))
-        return Reader(reading, self.follow(reading, entry))
 
     def _named(self, call: Call) -> Entry:
         name, store = call.asked.route["name"], self.store_for(call)
@@ -226,8 +252,10 @@ def why_not_kept(call: Call, store: AnswerStore | None) -> str | None:
     return None if store else "This gateway keeps no answers (server.stored_responses)."
 
 
-def _claim(store: AnswerStore, call: Call, new: Entry) -> Entry:
-    """The answer that has this name, which is `new` unless one is whole or can still become so."""
+def _claim(store: AnswerStore, call: Call, name: str) -> Entry:
+    """The answer that has this name. It is this call's, unless one is whole or can still become so."""
+    new = new_entry(call, name_of(call.owner.name, "key", name))
+    new = replace(new, fingerprint=fingerprint(call), is_starting=True)
     while True:
         found = store.read(new.name)
         old = found.entry if found else None
@@ -245,26 +273,26 @@ def _claim(store: AnswerStore, call: Call, new: Entry) -> Entry:
             sleep(POLL_SECONDS)  # if its worker dies now, this request takes its place
 
 
-def _as_text(header: str) -> str:
-    """WSGI hands over a header's bytes as Latin-1, and a path's as UTF-8."""
-    try:
-        return header.encode("latin-1").decode()
-    except UnicodeError:
-        return header
+def _name_given(call: Call) -> str | None:
+    return call.caller.idempotency_key if call.operation is GENERATE else None
 
 
 def _checked(name: str) -> str:
-    if len(name) > MAX_NAME or not name.isprintable() or name in (".", ".."):
-        raise bad_request(HEADER, f"must be 1 to {MAX_NAME} printable characters, and not `.` or `..`.")
+    if len(name) > MAX_NAME or not name.isprintable() or name in (".", "..") or not name.strip("/"):
+        raise bad_request(HEADER, f"must be 1 to {MAX_NAME} printable characters, and not `.`, `..` or only slashes.")
     return name
 
 
+def _preferences(call: Call) -> set[str]:
+    return {each.partition(";")[0].strip() for each in (call.caller.header("prefer") or "").lower().split(",")}
+
+
 def _prefers_async(call: Call) -> bool:
-    return bool(call.caller.header(HEADER) and _ASYNC.search(call.caller.header("prefer") or ""))
+    return bool(call.caller.idempotency_key) and "respond-async" in _preferences(call)
 
 
 def _accepted(call: Call, entry: Entry) -> Reply:
-    name = _as_text(call.caller.header(HEADER) or "")
+    name = call.caller.idempotency_key or ""
     prefix = quote(call.caller.environ.get("SCRIPT_NAME", "").rstrip("/"), encoding="latin-1", errors="replace")
     address = f"{prefix}/v1/answers/{quote(name, safe='')}"
     reply = own_answer(call, dumps({"id": entry.id, "location": address}), status=202)
