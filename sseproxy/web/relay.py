@@ -1,6 +1,7 @@
 """The gate alone, for a view that makes its own call."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -8,16 +9,19 @@ from werkzeug import Response
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import bad_request
+from sseproxy.core.jsontext import Fields, split_object
 from sseproxy.core.record import Record
 from sseproxy.engine.admission import check_head
 from sseproxy.engine.answer import from_reader
 from sseproxy.engine.call import Call, Caller
 from sseproxy.engine.engine import Engine, Sink, report
+from sseproxy.engine.judge import judged
 from sseproxy.engine.outbound import reply_plan
 from sseproxy.formats.interfaces import ClientRequest
 from sseproxy.formats.registry import FORMATS
 from sseproxy.monitoring.log import to_logger
 from sseproxy.server.host import Drain
+from sseproxy.translate.demands import Demands
 from sseproxy.upstream.reader import Response as Upstream
 from sseproxy.upstream.reader import keys_sent, read_timeout, reader_of
 from sseproxy.web.hooks import as_sink
@@ -57,8 +61,18 @@ def relay(
         call = replace(call, refusal=bad_request("stream", "must be true or false."))
 
     plan = reply_plan(call.asked, client, provider, server, asked_stream=stream is True, issuer=format)
+    plan = judged(plan, Demands(_request_behind(upstream), provider))
     sinks: list[Sink] = [partial(to_logger, server.log_format)]
     if on_complete:
         sinks.append(as_sink(on_complete))
     engine = Engine([partial(report, sinks), check_head], partial(from_reader, reader_of(upstream), plan))
     return as_response(engine.open(call))
+
+
+def _request_behind(upstream: Upstream) -> Fields:
+    """Empty if the view did not send its request as one JSON text."""
+    body = upstream.request.body if upstream.request else None
+    with suppress(ValueError, RecursionError):
+        if isinstance(body, str | bytes):
+            return split_object(body.encode() if isinstance(body, str) else body)
+    return {}
