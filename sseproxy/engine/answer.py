@@ -8,7 +8,6 @@ from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Flaw, Record
 from sseproxy.engine import headers
 from sseproxy.engine.call import Call, ClientLeft
-from sseproxy.engine.judge import judged
 from sseproxy.engine.pump import TICK, ProviderReply, Pump, shutting_down
 from sseproxy.engine.recording import Outcome, with_outcomes
 from sseproxy.engine.reply import Reply, connection_reset
@@ -16,7 +15,6 @@ from sseproxy.gate.converters import ReplyPlan
 from sseproxy.gate.gate import Gate
 from sseproxy.gate.stream import ClientStream
 from sseproxy.routing.router import Target
-from sseproxy.translate.demands import Demands
 from sseproxy.upstream.reader import ResponseReader
 
 
@@ -131,8 +129,6 @@ def from_reader(reader: ResponseReader, plan: ReplyPlan, call: Call) -> Answer:
 
 
 def _only_attempt(source: ProviderReply, plan: ReplyPlan, answer: Answer) -> Iterator[bytes]:
-    if answer.call.operation.can_resume and not plan.transcript:
-        plan = judged(plan, Demands({}, plan.client))
     outcome = yield from answer.attempt(source, plan, final=True)
     if outcome.error:
         raise outcome.error
