@@ -193,6 +193,8 @@ def _with_secrets(config: Config, environment: Mapping[str, str]) -> Config:
     known = variables(config.server, config.folder, environment)
     for where, variable in _secret_variables(config):
         config.secrets[variable] = _secret(where, variable, known, config.server)
+    if (name := config.server.alert_webhook_env) and not _is_base_url(config.secrets[name]):  # never repeated: a secret
+        raise ConfigError(f"server.alert_webhook_env: {name} must hold http(s)://host[:port][/path], with no password")
     holders: dict[str, str] = {}
     for name, key in config.keys.items():
         if (first := holders.setdefault(config.secrets[key.key_env], name)) != name:

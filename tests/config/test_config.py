@@ -139,3 +139,10 @@ def test_serve_says_why_it_does_not_start(tmp_path, flags, message):
 def test_a_key_cannot_take_another_kind_of_owners_name(name):
     with pytest.raises(ConfigError, match="choose another"):
         Config.from_dict({"providers": {"ollama": {}}, "keys": {name: {"key_env": "TEAM_KEY"}}})
+
+
+def test_a_webhook_that_is_no_address_stops_the_start_and_is_not_repeated(monkeypatch):
+    monkeypatch.setenv("HOOK", "hooks.invalid/T0/secret")
+    with pytest.raises(ConfigError, match="HOOK must hold") as raised:
+        Config.from_dict({"providers": {"ollama": {}}, "server": {"alert_webhook_env": "HOOK"}})
+    assert "secret" not in str(raised.value)
