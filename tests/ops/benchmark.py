@@ -39,6 +39,7 @@ PAGES = [
     "/requests?id=ticket-7",
     "/requests?key_name=key0&provider=p1",
     f"/requests?since={DAYS_AGO[20]}&until={DAYS_AGO[15]}",
+    "/spend",
     *(f"/spend?by={by}&since={DAYS_AGO[30]}" for by in ("key", "team", "user", "model", "provider", "tag:project")),
     f"/spend.csv?by=key&since={DAYS_AGO[30]}",
     "/admin/keys",

@@ -54,6 +54,10 @@ def test_this_month_is_the_default_and_adds_up_as_a_longer_period_does(operation
     assert text_of(month, "groups") == text_of(always, "groups") and text_of(month, "chart").startswith(">$0.20")
 
 
+def test_a_part_of_a_month_has_only_its_own_keys(site):
+    assert "other" not in text_of(spend_page(site, {"since": "2024-03-06", "until": "2024-03-31"})[0], "groups")
+
+
 def test_a_group_leads_to_its_requests_in_that_period(site):
     link = re.search(r'href="/requests\?(.*?)">atlas', spend_page(site, MARCH | {"by": "tag:project"})[0])[1]
     page, _ = requests_page(site, dict(parse_qsl(html.unescape(link))))
