@@ -28,7 +28,7 @@ def use_cache(answers: KeptAnswers, router: Router, call: Call, next: Next) -> R
         return next(call)
     if "background" in call.asked.echoed or call.asked.fields.get("background"):  # each has an id of its own
         return next(call)
-    if Demands(call.asked.fields, call.client).writes_state:  # the provider holds the history, and must add this turn to it
+    if Demands(call.asked.fields, call.client).writes_state:  # the provider must add this turn to its history
         return next(call)
     passed = [call.caller.header(name) for name in call.client.wire.passed_headers]
     name = name_of(call.owner.name, "cache", f"{fingerprint(call)} {passed}")
