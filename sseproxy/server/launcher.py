@@ -36,7 +36,7 @@ AMPLE_DESCRIPTORS = 1 << 16  # each provider may have idle connections of its ow
 WAITING = 1024  # connections that may wait beside those, if there are descriptors to spare
 SWITCH_INTERVAL = 0.1  # at the default, a saturated worker spends its time handing the interpreter's lock around
 LARGE_BLOCK = 1 << 21  # bytes; a larger one goes back to the system once it is freed
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 _NEED_A_RESTART = ("host", "port", "workers", "pin_workers", "max_streams", "drain_timeout")
 
 log = logging.getLogger("sseproxy")
@@ -71,13 +71,13 @@ def launch(app: App, server: Server, listener: socket.socket, load: Callable[[],
     except ConfigError as error:
         sys.exit(f"Error: {error}")
     sys.setswitchinterval(SWITCH_INTERVAL)
-    _return_large_blocks()
+    _keep_little_free_memory()
     gc.freeze()  # so that collections in a worker leave the pages that it shares with the master alone
     with shared_between_workers():
         _Application(app, server, listener.detach(), load).run()
 
 
-def _return_large_blocks() -> None:
+def _keep_little_free_memory() -> None:
     """Left alone, glibc keeps freed blocks of up to 32 MB for each thread's arena, and no limit of ours sees those."""
     if platform.libc_ver()[0] == "glibc":
         with suppress(ImportError):  # Python can be built without it
@@ -86,6 +86,7 @@ def _return_large_blocks() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK)
             mallopt(_M_TRIM_THRESHOLD, LARGE_BLOCK)
+            mallopt(_M_ARENA_MAX, 1)  # one thread runs Python at a time, so more arenas only keep more free memory
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
