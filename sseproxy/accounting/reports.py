@@ -46,7 +46,7 @@ def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) ->
     """By some of day, key, provider, model, team, user and tag:NAME. A request that lacks one has an empty label."""
     labels = ["period" if name == "day" else "tags" if name.startswith("tag:") else name for name in by]
     plain = [label for label in labels if label in LABELS]
-    daily: Series = "models" if "key" not in labels and _is_in_models(ledger, first_day) else "days"
+    daily = _smallest_series(ledger, plain, first_day, last_day)
     if plain == labels:
         return ledger.totals(daily, labels, first_day, last_day)
 
@@ -68,6 +68,22 @@ def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) ->
     groups = {values: added(each) for values, each in parts.items()}
     rounded = {values: sums._replace(usd=abs(round(sums.usd, 9))) for values, sums in groups.items()}
     return {values: sums for values, sums in rounded.items() if any(sums)}
+
+
+def _smallest_series(ledger: Ledger, labels: list[str], first_day: str, last_day: str) -> Series:
+    """Of those that have these labels and every request of these days."""
+    if not _is_in_models(ledger, first_day):
+        return "days"
+    if "key" not in labels:
+        return "models"
+    return "keys" if set(labels) <= {"period", "key"} and _is_in_keys(ledger, first_day, last_day) else "days"
+
+
+def _is_in_keys(ledger: Ledger, first_day: str, last_day: str) -> bool:
+    """That series lacks the days that format 2 removed. It is read last, so new requests can only add to it."""
+    expected = ledger.totals("models", ["period"], first_day, last_day)
+    found = ledger.totals("keys", ["period"], first_day, last_day)
+    return all(found.get(day, Totals()).requests >= sums.requests for day, sums in expected.items())
 
 
 def _is_in_models(ledger: Ledger, first_day: str) -> bool:

@@ -15,7 +15,7 @@ from sseproxy.storage.ledger import sqlite
 from sseproxy.storage.ledger.interface import index_update
 from sseproxy.storage.ledger.rows import Charge
 from sseproxy.storage.ledger.store import Filter, find, open_ledger, search, story_of
-from sseproxy.storage.ledger.totals import day_of, month_of
+from sseproxy.storage.ledger.totals import DAY, day_of, expired, month_of
 from sseproxy.storage.location import StoreError
 from tests.ops.samples import admitted, indexed, row, stored
 from tests.support.environment import wait_for
@@ -91,7 +91,9 @@ def test_an_index_that_was_interrupted_goes_on_where_it_stopped(operations, old)
     assert use.usd_today == use.usd_this_month > 0
 
 
-@pytest.mark.parametrize(("series", "by"), [("models", ["period", "provider", "model"]), ("months", ["key"])])
+@pytest.mark.parametrize(
+    ("series", "by"), [("models", ["period", "provider", "model"]), ("keys", ["period", "key"]), ("months", ["key"])]
+)
 def test_the_coarser_sums_agree_with_the_days_for_rows_of_both_formats(operations, old, series, by):
     ops = operations(old)
     assert admitted(ops, 2) == admitted(ops, 2, key="other", model="other") == 2
@@ -201,6 +203,24 @@ def test_reports_add_up_the_rows_of_formats_2_and_3(location):
         assert spend(ledger, "tag:project") == {("atlas",): 2.75, ("",): 0.5}
         assert spend(ledger, "team") == {("search",): 2, ("",): 1.25}
         assert spend(ledger, "team", "user") == {("search", "ann"): 2, ("", "ann"): 0.75, ("", ""): 0.5}
+
+
+@pytest.mark.parametrize(("days_of_keys", "reads_days"), [(30, False), (1, True)], ids=["format 3", "format 2"])
+@pytest.mark.parametrize(("by", "label"), [("key", "team"), ("team", "search")])
+def test_recent_spend_reads_few_sums_unless_some_are_missing(
+    location, monkeypatch, days_of_keys, reads_days, by, label
+):
+    now, read = time.time(), []
+    cutoffs = expired(now, None)
+    with closing(open_ledger(location)) as ledger:
+        ledger.append([row(usd=1, team="search", started_at=now - days * DAY) for days in (0, 5, 20)])
+        ledger.prune(cutoffs._replace(periods=cutoffs.periods | {"keys": day_of(now - days_of_keys * DAY)}))
+        ledger.append([row(usd=1, team="search", started_at=now - 5 * DAY)])
+        totals = ledger.totals
+        monkeypatch.setattr(ledger, "totals", lambda series, *rest: read.append(series) or totals(series, *rest))
+        groups = grouped(ledger, [by], day_of(now - 30 * DAY), day_of(now))
+    assert {labels: sums.usd for labels, sums in groups.items()} == {(label,): 4}
+    assert ("days" in read) == (reads_days and by == "key")
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

@@ -21,8 +21,8 @@ RECENT = 32 * DAY  # no coarser series reaches further back
 # by_all: like days, but also by user, tags and team, and only of the requests that have any of these.
 # by_team, by_user, by_tag: parts of that with fewer labels, so that the usual reports read few sums.
 # attributed: what format 2 wrote in place of those four. It has no team, and is only read.
-# models, months: the days again but coarser, and only the latest, so that the status page reads few sums. They are
-# by day, provider and model, and by month and key. keys: format 2 wrote it, and it is only removed.
+# models, keys, months: the days again but coarser, and only the latest, so that the pages read few sums. They are
+# by day, provider and model; by day and key; and by month and key. Format 2 kept only two days of keys.
 Series = Literal[
     "days", "hours", "attempts", "resumed", "answers", "flawed", "models", "keys", "months",
     "by_all", "by_team", "by_user", "by_tag", "attributed",
@@ -31,7 +31,7 @@ LABELS = ("period", "key", "provider", "model")
 ATTRIBUTED_LABELS = (*LABELS, "user", "tags")  # the tags as one JSON object
 ALL_LABELS = (*ATTRIBUTED_LABELS, "team")
 BREAKDOWNS: dict[Series, tuple[str, ...]] = {  # the labels that each one fills in; the smallest come first
-    "by_team": (*LABELS, "team"),
+    "by_team": ("period", "key", "team"),
     "by_user": ("period", "key", "user"),
     "by_tag": ("period", "tags"),  # a request counts once for each of its tags
     "by_all": ALL_LABELS,
@@ -146,7 +146,7 @@ def tally(rows: Iterable[Row]) -> dict[Bucket, Totals]:
 def _breakdowns(row: Row, day: str, key: str, provider: str, model: str) -> Iterator[Bucket]:
     user, team = row.user or "", row.team or ""
     if team:
-        yield "by_team", day, key, provider, model, "", "", team
+        yield "by_team", day, key, "", "", "", "", team
     if user:
         yield "by_user", day, key, "", "", user, "", ""
     for name, value in row.tags.items():
@@ -161,6 +161,7 @@ def coarser(sums: dict[Bucket, Totals]) -> dict[Bucket, Totals]:
     for (series, day, key, provider, model, *_), part in sums.items():
         if series == "days":
             parts["models", day, "", provider, model].append(part)
+            parts["keys", day, key, "", ""].append(part)
             parts["months", day[:7], key, "", ""].append(part)
     return _added_up(parts)
 
@@ -232,10 +233,10 @@ def expired(now: float, retention_days: int | None) -> Cutoffs:
         "attributed": first_day,
         **dict.fromkeys(BREAKDOWNS, first_day),
         "models": recent_day,
+        "keys": recent_day,
         "answers": recent_day,
         "flawed": recent_day,
         "months": month,
-        "keys": yesterday,
         "hours": yesterday,
         "attempts": yesterday,
         "resumed": yesterday,

@@ -89,20 +89,12 @@ def _figures(ledger: Ledger, by: str, first: date, last: date) -> dict[str, Any]
 def _read(ledger: Ledger, by: str, first: str, last: str) -> tuple[Groups, Groups]:
     """Returns the sums by group, and those by day and, unless there are very many, by group."""
     if by in ("key", "user"):
-        days = grouped(ledger, ["day"], first, last)
-        groups = (by == "key" and _months_keys(ledger, first, last, days)) or grouped(ledger, [by], first, last)
-        return groups, grouped(ledger, ["day", by], first, last) if len(groups) <= MAX_SPLIT else days
+        groups = grouped(ledger, [by], first, last)
+        return groups, grouped(ledger, ["day", by] if len(groups) <= MAX_SPLIT else ["day"], first, last)
     daily, parts = grouped(ledger, ["day", by], first, last), defaultdict(list)
     for labels, sums in daily.items():
         parts[labels[1:]].append(sums)
     return {labels: added(each) for labels, each in parts.items()}, daily
-
-
-def _months_keys(ledger: Ledger, first: str, last: str, days: Groups) -> Groups:
-    """The month's sums by key, which are quick to read, if they are of the same requests as these days."""
-    keys = ledger.totals("months", ["key"], first[:7], first[:7]) if first[:7] == last[:7] else {}
-    is_same = added(keys.values())._replace(usd=0) == added(days.values())._replace(usd=0)
-    return keys if is_same else {}
 
 
 def _tags(ledger: Ledger, first: str, last: str) -> list[str]:
