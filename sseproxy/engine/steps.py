@@ -79,7 +79,7 @@ def gateway_engine(
         kept.look_up,
         Background(kept, store, backends).serve,
         kept.keep_request,
-        partial(use_cache, kept, router) if has_cache else None,
+        partial(use_cache, kept, stored, router) if has_cache else None,
         stored.serve,
         reply_locally if server.local_replies else None,
         *routing,

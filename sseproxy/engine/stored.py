@@ -55,6 +55,17 @@ class StoredResponses:
             return _Turn(call, heads, store, self._backends).serve(next)
         return next(call)
 
+    def has_lost(self, call: Call, answer: bytes) -> bool:
+        """Whether this earlier answer to the same request was to be stored, and its id is no longer known."""
+        store = self._store_for(call.owner)
+        if not (store and call.client.wire.keeps_state and _wants_keeping(call)):
+            return False
+        response = history.final_response(answer, call.asked.stream)
+        try:
+            return bool(response and not store.response(call.owner.name, response["id"], call.hold, with_input=False))
+        except GatewayError:
+            return True
+
     def _store_for(self, owner: Owner) -> Store | None:
         return None if owner.is_anonymous else self._store
 
@@ -73,8 +84,7 @@ class _Turn:
         passing, translated = split_targets(self._backends.router, call)
         has_trigger = any(head.kind == TRIGGER for head in self._heads)
         wants_summary = call.operation.summarizes or has_trigger
-        wants_keeping = call.operation is GENERATE and plain(fields.get("store")) is not False
-        keep_in = self._store if wants_keeping else None
+        keep_in = self._store if _wants_keeping(call) else None
         needs_rewriting = wants_summary or call.restored_ids or _names_stored(call, self._heads)
 
         call = call.asking(replace(call.asked, echoed=call.asked.echoed | {"store": bool(keep_in)}))
@@ -177,6 +187,10 @@ def _heads(call: Call) -> list[Head] | None:
         return history.heads_of(call.asked.fields.get("input"))
     except (ValueError, RecursionError):
         return None  # the translation or the provider says what is wrong with it
+
+
+def _wants_keeping(call: Call) -> bool:
+    return call.operation is GENERATE and plain(call.asked.fields.get("store")) is not False
 
 
 def _previous_id(call: Call) -> str | None:

@@ -1,5 +1,6 @@
 """What kept answers and the cache share with other features, and with other owners."""
 
+import re
 import threading
 import time
 from contextlib import closing
@@ -50,6 +51,21 @@ def test_a_turn_that_the_provider_adds_to_a_conversation_is_not_cached(embed, pr
     gateway = embed({"p": provider.table(format)}, {"m": {"targets": "p/m", "cache": 60}}, stored_responses=file)
     assert all(post(gateway, format, headers={}, **state).read().text for _ in range(2))
     assert len(provider.calls) == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_cache_does_not_replay_a_response_that_was_deleted(embed, provider, file, stream):
+    gateway = embed({"p": provider.table("openai")}, {"m": {"targets": "p/m", "cache": 60}}, stored_responses=file)
+
+    def ask():
+        response = post(gateway, "responses", headers={}, stream=stream)
+        return response.headers["x-sseproxy-cache"], re.search(r"resp_\w+", response.body.decode())[0]
+
+    _, deleted = ask()
+    assert ask() == ("hit", deleted)
+    assert get(gateway, address=f"/v1/responses/{deleted}", method="DELETE").status == 200
+    outcome, new = ask()
+    assert outcome == "miss" and get(gateway, address=f"/v1/responses/{new}").status == 200
 
 
 def test_readers_of_one_owner_leave_slots_for_others(embed, provider, file, go_on):

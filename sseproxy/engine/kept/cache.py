@@ -12,9 +12,10 @@ from sseproxy.engine.kept.answers import KeptAnswers, fingerprint, new_entry
 from sseproxy.engine.kept.reader import Reader, as_reading, make_room
 from sseproxy.engine.kept.writer import Update, hidden_keys, kept_headers
 from sseproxy.engine.reply import Reply
+from sseproxy.engine.stored import StoredResponses
 from sseproxy.operations.conversations import CACHED, GENERATE
 from sseproxy.routing.router import Router
-from sseproxy.storage.answers.entries import Entry, name_of
+from sseproxy.storage.answers.entries import Entry, Found, name_of
 from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.location import StoreError
 from sseproxy.translate.demands import Demands
@@ -22,7 +23,7 @@ from sseproxy.translate.demands import Demands
 HEADER = "x-sseproxy-cache"
 
 
-def use_cache(answers: KeptAnswers, router: Router, call: Call, next: Next) -> Reply:
+def use_cache(answers: KeptAnswers, stored: StoredResponses, router: Router, call: Call, next: Next) -> Reply:
     store = answers.store_for(call)
     if not (store and call.operation is GENERATE and (seconds := router.settings(call.asked.model).cache)):
         return next(call)
@@ -34,9 +35,12 @@ def use_cache(answers: KeptAnswers, router: Router, call: Call, next: Next) -> R
     name = name_of(call.owner.name, "cache", f"{fingerprint(call)} {passed}")
     directives = {each.strip() for each in (call.caller.header("cache-control") or "").lower().split(",")}
 
-    if "no-cache" not in directives and (reply := _replayed(store, call, name, seconds)):
-        reply.headers[HEADER] = "hit"
-        return reply
+    found = None if "no-cache" in directives else _cached(store, call, name, seconds)
+    if found and not stored.has_lost(call, found.chunks[0]):
+        whole = Update(found.entry, found.chunks, is_last=True)
+        replay = Reader(as_reading(call, found.entry, CACHED.name), iter([whole]))
+        replay.headers[HEADER] = "hit"
+        return replay
     reply = next(call)
     reply.headers[HEADER] = "miss"
     if isinstance(reply, Answer) and "no-store" not in directives:
@@ -44,16 +48,14 @@ def use_cache(answers: KeptAnswers, router: Router, call: Call, next: Next) -> R
     return reply
 
 
-def _replayed(store: AnswerStore, call: Call, name: str, seconds: float) -> Reply | None:
+def _cached(store: AnswerStore, call: Call, name: str, seconds: float) -> Found | None:
     try:
         if found := store.read(name):
             make_room(call, found.entry.log_bytes)
             found = store.read(name, 0, 1)
     except StoreError:
         return None
-    if not (found and found.chunks) or found.idle > seconds:  # a reload may have shortened them
-        return None
-    return Reader(as_reading(call, found.entry, CACHED.name), iter([Update(found.entry, found.chunks, is_last=True)]))
+    return found if found and found.chunks and found.idle <= seconds else None  # a reload may have shortened them
 
 
 def _copied(writes: Iterator[bytes], answer: Answer, store: AnswerStore, entry: Entry) -> Iterator[bytes]:
