@@ -64,6 +64,7 @@ class Connection:
         self._lock = threading.RLock()  # a hook may close the connection from within a read
         self._writes: Iterator[bytes] = iter(())
         self.response = Response()
+        self._respond: Respond | None = None  # holds the gateway, which would end this answer if it were dropped
         self.reply: Reply | None = None  # None for a route that does not use the engine
 
     def send(
@@ -88,6 +89,7 @@ class Connection:
         }
         environ.pop("HTTP_TRANSFER_ENCODING", None)
         with self._lock:
+            self._respond = respond
             self.response = respond(Request(environ, populate_request=False))
             self.reply = self.response.reply if isinstance(self.response, ReplyResponse) else None
             self._writes = iter(self.response.iter_encoded())
@@ -119,6 +121,7 @@ class Connection:
         if not self._is_closed:
             self._is_closed, self._writes = True, iter(())
             self.response.close()
+            self._respond = None
 
     def _has_left(self) -> bool:
         self.timed_out = self.timed_out or monotonic() > self._deadline

@@ -1,5 +1,6 @@
 """`gateway.call`, `on_answer`, and the fake provider that they are tested on."""
 
+import gc
 import pickle
 import threading
 import time
@@ -9,7 +10,7 @@ import pytest
 import requests
 from werkzeug.test import Client
 
-from sseproxy import Config, Failed, Refused, User
+from sseproxy import Config, Failed, Gateway, Refused, User
 from sseproxy.core.jsontext import dumps
 from sseproxy.testing import FakeProvider
 from tests.library.conftest import body
@@ -252,3 +253,10 @@ def test_a_pause_delays_a_body_too(fake, make):
     fake.says(0.1, "Hi")
     began = time.monotonic()
     assert make().call(body()).text == "Hi" and time.monotonic() - began >= 0.1
+
+
+def test_a_result_keeps_its_gateway_alive(fake):
+    fake.says("Hel", 0.5, "lo")
+    reply = Gateway(fake.config()).call(body(stream=True))
+    gc.collect()
+    assert reply.text == "Hello"
