@@ -70,8 +70,11 @@ def logout():
     return redirect(url_for("login"), 303)
 
 
-if model := os.environ.get("CHAT_MODEL"):  # such as ollama/llama3.2
-    app.config["SSEPROXY"] = {"providers": {model.partition("/")[0]: {}}, "models": {"chat": model}}
+if model := os.environ.get("CHAT_MODEL"):  # such as ollama/llama3.2 or deepseek/deepseek-chat
+    provider = model.partition("/")[0]
+    key_variable = f"{provider.upper()}_API_KEY"
+    settings = {"api_key_env": key_variable} if key_variable in os.environ else {}  # a local server needs no key
+    app.config["SSEPROXY"] = {"providers": {provider: settings}, "models": {"chat": model}}
 elif "SSEPROXY" not in app.config:
     fake = FakeProvider(repeat=True)
     fake.says("This answer is scripted, and comes slowly. Reload the page or press Stop while it runs. " * 3, pace=0.15)
@@ -115,7 +118,8 @@ def ask():
         llm.call({"model": "chat", "messages": messages, "max_tokens": 1000, "stream": True}, key=key, wait=False)
     except sseproxy.Failed as failure:
         sql("DELETE FROM turns WHERE user = ? AND key = ?", current_user.id, key)
-        return render_template("page.html", turns=history(), error=failure.message), failure.status
+        error = "You have used up your budget. Please come back later." if failure.status == 429 else failure.message
+        return render_template("page.html", turns=history(), error=error), failure.status
     return redirect(url_for("chat"), 303)
 
 

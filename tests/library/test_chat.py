@@ -147,7 +147,7 @@ def test_a_spent_budget_and_a_second_user(chat, fake):
     chat.saved()
     chat.until("fetch('/llm/v1/key').then(each => each.json()).then(key => key.used.usd_today > 1)")
     chat.send("And another.")
-    assert "usd_per_day" in chat.browser.text("#ask .problem") and chat.all("textarea") == ["And another."]
+    assert "your budget" in chat.browser.text("#ask .problem") and chat.all("textarea") == ["And another."]
     assert len(fake.requests) == 1
     chat.look("budget")
 

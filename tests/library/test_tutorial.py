@@ -6,6 +6,7 @@ import subprocess
 import zipfile
 
 import flask
+import pytest
 import requests
 
 from tests.support.environment import PATIENCE, ROOT, wait_for
@@ -57,9 +58,12 @@ def test_it_runs_from_a_wheel_in_an_empty_folder(tmp_path):
         assert ask().error and get("/static/chat.js").ok
 
 
-def test_one_variable_names_a_real_model(tmp_path):
+@pytest.mark.parametrize(
+    "env", [{"CHAT_MODEL": "ollama/llama3.2"}, {"CHAT_MODEL": "deepseek/deepseek-chat", "DEEPSEEK_API_KEY": "made-up"}]
+)
+def test_one_variable_names_a_real_model(tmp_path, env):
     (tmp_path / "app.py").write_text("".join(printed("python")), encoding="utf-8")
-    run = run_python("-m", "flask", "sseproxy", "validate", folder=tmp_path, env={"CHAT_MODEL": "ollama/llama3.2"})
+    run = run_python("-m", "flask", "sseproxy", "validate", folder=tmp_path, env=env)
     assert (run.returncode, run.stdout) == (0, "SSEPROXY is valid.\n"), run.stderr
 
 
