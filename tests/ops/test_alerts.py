@@ -5,6 +5,7 @@ import threading
 import time
 
 import pytest
+from werkzeug.test import Client
 
 from sseproxy.accounting.limits import Payer
 from sseproxy.config.schema import ClientKey, Team
@@ -12,9 +13,11 @@ from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt
 from sseproxy.monitoring import alerts
 from tests.ops import samples
+from tests.ops.pages import text_of
 from tests.ops.samples import admitted, enter, record, stored
+from tests.support.client import ask
 from tests.support.environment import free_port, wait_for
-from tests.support.provider import JSON, RESET, Reply
+from tests.support.provider import JSON, RESET, Provider, Reply, refusal
 
 HOOK = {"alert_webhook_env": "HOOK"}
 TAKEN = Reply(b"{}", content_type=JSON)
@@ -97,6 +100,19 @@ def test_each_outage_is_told_once_and_so_is_its_end(receiver, operations, locati
         told = receiver.told(count)
     assert [event for event, _ in told] == ["provider_down", "provider_back"] * 2
     assert "'paid' is down" in told[0][1] and "words" not in told[0][1]
+
+
+@pytest.mark.parametrize(("reply", "was_sent"), [(Reply(before=RESET), False), (refusal("openai", 502), True)])
+def test_an_outage_names_only_a_status_that_the_provider_sent(receiver, embed, file, reply, was_sent):
+    with Provider() as failing:
+        failing.script("m", reply)
+        gateway = embed({"p": failing.table("openai")}, ledger=str(file), **HOOK)
+        for _ in range(5):
+            ask(gateway.url, "openai").read()
+        [(event, text)] = receiver.told(1)
+    overview = text_of(Client(gateway.app).get("/").text)
+    assert event == "provider_down" and "p is down" in overview
+    assert ("was a 502" in text, "(502)" in overview) == (was_sent, was_sent)
 
 
 def test_of_several_machines_one_tells_of_each_failure_of_the_ledger(receiver, operations, redis_server):
