@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
-from sseproxy.accounting.balances import EPSILON as EPSILON
-from sseproxy.accounting.balances import Balances
+from sseproxy.accounting.balances import EPSILON, Balances
 from sseproxy.config.schema import ClientKey, Team
 from sseproxy.core.errors import ApiError, CallerError
 from sseproxy.monitoring.alerts import Alert, Event
@@ -81,7 +80,7 @@ class Limits:
 
     def admit(self, payers: Sequence[Payer]) -> None:
         """A request that a spent budget refuses does not count toward a rate."""
-        budgets = self._budgets(payers, time.time())
+        budgets = self._noted_budgets(payers, time.time())
         rates = {each.account: rate for each in payers if (rate := each.limits.requests_per_minute)}
         used_up, waits = self._balances.admit(rates, {meter: each.limit for meter, each in budgets.items()})
         if used_up:
@@ -94,7 +93,7 @@ class Limits:
     def reserve(self, request_id: str, payers: Sequence[Payer], charge: Charge) -> None:
         """Lets a request in while what is spent and reserved is under each budget."""
         now = time.time()
-        budgets = self._budgets(payers, now)
+        budgets = self._noted_budgets(payers, now)
         ceilings = {meter: each.limit for meter, each in budgets.items()}
         amounts = {meter: n for each in payers for meter, n in on_meters(each.account, now, charge) if meter in budgets}
         for pause in (*PAUSES, 0):
@@ -153,7 +152,8 @@ class Limits:
     def _payers(self, accounts: Iterable[str]) -> list[Payer]:
         return [self._budgeted[each] for each in accounts if each in self._budgeted]
 
-    def _budgets(self, payers: Sequence[Payer], now: float) -> dict[Meter, _Budget]:
+    def _noted_budgets(self, payers: Sequence[Payer], now: float) -> dict[Meter, _Budget]:
+        """Remembers the payers, since a row names them but not the limits that its alerts need."""
         budgets = _budgets(payers, now)
         self._budgeted.update((account, budget.payer) for (_, account), budget in budgets.items())
         return budgets

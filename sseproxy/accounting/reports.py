@@ -234,12 +234,13 @@ def status_of(attempt: Attempt) -> str | None:
 
 def sequel_of(attempt: Attempt, row: Row) -> str | None:
     """What came of an attempt that did not reach its end."""
-    later = row.attempts[next(number for number, each in enumerate(row.attempts, 1) if each is attempt) :]
+    place = next(place for place, each in enumerate(row.attempts) if each is attempt)
+    later = row.attempts[place + 1 :]
     if attempt.resumed and later:
-        heir = next((each for each in later if each.first_output_seconds is not None), later[-1])
-        deeds = " or ".join(each for each in ("continued", "restarted") if each in row.repairs)
-        deed = f"{deeds} the answer" if deeds else "was asked for the rest"
-        return f"It broke off after output, and {heir.target} {deed}."
+        successor = next((each for each in later if each.first_output_seconds is not None), later[-1])
+        repairs = " or ".join(each for each in ("continued", "restarted") if each in row.repairs)
+        sequel = f"{repairs} the answer" if repairs else "was asked for the rest"
+        return f"It broke off after output, and {successor.target} {sequel}."
     if attempt.ending == "abandoned":
         return "The client left before it ended." if row.ending == "abandoned" else "The gateway stopped it."
     return None

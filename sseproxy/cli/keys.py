@@ -172,9 +172,9 @@ def _login() -> str:
 
 def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     """An empty flag is refused, since it is what a shell makes of a variable that is not set."""
-    texts = {name: ",".join(value) if name == "models" else value for name, value in flags.items() if value is not None}
-    if not flags.get("models"):
-        texts.pop("models", None)
+    texts = {name: value for name, value in flags.items() if value is not None}
+    if patterns := texts.pop("models", ()):
+        texts["models"] = ",".join(patterns)
     admin = {"admin": texts.pop("admin")} if "admin" in texts else {}
     for name, text in texts.items():
         if not text.strip():

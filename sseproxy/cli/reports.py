@@ -8,6 +8,8 @@ from sseproxy.accounting import reports
 from sseproxy.cli.options import ledger_config_option, ledger_option, reading
 from sseproxy.storage.ledger.store import find, story_of
 
+MAX_SHOWN = 20  # a caller may give many requests one id
+
 _DAY = click.DateTime(["%Y-%m-%d"])
 
 
@@ -49,9 +51,6 @@ def usage(
     click.echo(write(by, groups), nl=False)
 
 
-MOST = 20  # a caller may give many requests one id
-
-
 @click.command()
 @click.argument("request_id", metavar="ID")
 @ledger_config_option
@@ -63,11 +62,11 @@ def show(request_id: str, config: str | None, ledger: str | None, as_json: bool)
     ID is the gateway's request id, the caller's x-request-id, or the id that a provider gave.
     """
     with reading(config, ledger) as source:
-        rows = find(source, request_id.strip(), MOST + 1)
-        found = [(row, story_of(source, row)) for row in rows[:MOST]]
+        rows = find(source, request_id.strip(), MAX_SHOWN + 1)
+        found = [(row, story_of(source, row)) for row in rows[:MAX_SHOWN]]
     if not rows:
         raise click.ClickException(f"No request has the id {request_id!r}. A request has a row once it has ended.")
     texts = (reports.request_as_text(row, story) for row, story in found)
     click.echo(reports.requests_as_json(found) if as_json else "\n\n".join(texts))
-    if len(rows) > MOST:
-        click.echo(f"More requests have this id. These are the newest {MOST}.", err=True)
+    if len(rows) > MAX_SHOWN:
+        click.echo(f"More requests have this id. These are the newest {MAX_SHOWN}.", err=True)

@@ -118,10 +118,11 @@ class History(Struct, kw_only=True, omit_defaults=True):
             return
         went_wrong = began if attempt.first_output_seconds is None else ended - attempt.silent_seconds
         is_news = went_wrong >= self.answered_at  # unlike a time-out that outlasted a hang
+        sent_status = attempt.status if attempt.sent_status is None else attempt.sent_status
         setback = Setback(
             model=_text(attempt.model),
             key=attempt.key,
-            status=attempt.status if attempt.sent_status is None else attempt.sent_status or None,
+            status=sent_status or None,
             reason=_text(attempt.error or _silence(attempt, sighting.is_open)),
             request_id=record.id,
         )

@@ -14,6 +14,7 @@ from sseproxy.routing.router import allowed_by
 from sseproxy.storage.keys.manager import KEY_SETTINGS, settings_from_text
 from sseproxy.storage.location import StoreError
 from sseproxy.web.admin import managing, own_form
+from sseproxy.web.queries import catch_up
 from sseproxy.web.responses import error_response, json_response
 from sseproxy.web.setup import Visit
 from sseproxy.web.status_pages import keys, overview, rendering, requests, spend
@@ -191,7 +192,8 @@ FORMS = {"/keys": _add_key, "/keys/<text:name>": _edit_key}
 
 def _site(visit: Visit) -> rendering.Site:
     setup, directory = visit.setup, visit.setup.access.keys
-    site = rendering.Site(
+    catch_up(setup.resources.recorder)
+    return rendering.Site(
         config=setup.config,
         recorder=setup.resources.recorder,
         keys=directory.listed(),
@@ -204,8 +206,6 @@ def _site(visit: Visit) -> rendering.Site:
         key_store_error=directory.error,
         reload_failure=setup.resources.reload_failure,
     )
-    site.catch_up()
-    return site
 
 
 def _html(page: str, status: int) -> Response:

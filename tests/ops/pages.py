@@ -4,6 +4,7 @@ import html
 import re
 
 from sseproxy.config.keys import Key
+from sseproxy.web.queries import catch_up
 from sseproxy.web.status_pages.overview import overview
 from sseproxy.web.status_pages.rendering import Site
 
@@ -12,7 +13,7 @@ def site_of(ops, origin="http://127.0.0.1", **more):
     config, recorder = ops._config, ops
     keys = [Key(name, settings) for name, settings in config.keys.items()]
     site = Site(config=config, recorder=recorder, origin=origin, **{"keys": keys, "keys_needed": bool(keys)} | more)
-    site.catch_up()
+    catch_up(recorder)
     return site
 
 

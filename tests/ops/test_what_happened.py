@@ -14,6 +14,7 @@ from sseproxy.config.keys import Key
 from sseproxy.config.schema import ClientKey, Team
 from sseproxy.core.record import Attempt, Tokens
 from sseproxy.storage.ledger.totals import dollars
+from sseproxy.web.queries import catch_up
 from sseproxy.web.status_pages.keys import keys_page
 from sseproxy.web.status_pages.requests import request_page, requests_page
 from tests.ops.pages import site_of, text_of
@@ -149,7 +150,7 @@ def test_after_the_ledger_is_renamed_a_row_gives_one_amount(operations, file):
     ops.record(record())
     site = site_of(ops)
     file.rename(file.with_name("archive.db"))
-    site.catch_up()
+    catch_up(site.recorder)
     text = text_of(keys_page(site, {})[0], "keys")
     assert re.findall(r"\$[\d.]+", text) == ["$0.10", "$5.00", "$0.10", "$0.10"] and "no longer holds" in text
 

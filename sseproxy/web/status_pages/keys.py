@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from sseproxy.accounting.limits import EPSILON, Use
+from sseproxy.accounting.balances import EPSILON
+from sseproxy.accounting.limits import Use
 from sseproxy.config.keys import Key
 from sseproxy.config.schema import ClientKey, Team
 from sseproxy.storage.ledger.interface import MINUTE, Ledger

@@ -20,7 +20,6 @@ from sseproxy.config.schema import Team
 from sseproxy.core.record import Flaw
 from sseproxy.core.version import __version__
 from sseproxy.storage.ledger.totals import DAY, ENDINGS, HOUR, dollars
-from sseproxy.web.queries import catch_up
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -83,9 +82,6 @@ class Site:
     may_change: bool = False  # the visitor may add, change and revoke keys
     key_store_error: str | None = None
     reload_failure: tuple[float, str] | None = None
-
-    def catch_up(self) -> None:
-        catch_up(self.recorder)
 
 
 def render(template: str, site: Site, problem: str | None, **figures: Any) -> str:

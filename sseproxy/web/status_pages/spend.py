@@ -79,7 +79,7 @@ def _figures(ledger: Ledger, by: str, first: date, last: date) -> dict[str, Any]
     return {
         "choices": dict.fromkeys([*CHOICES, *_tags(ledger, *days), by]),
         "total": added(groups.values()),
-        "groups": [(name, sums, (only := _filter(by, name)) and only | period) for (name,), sums in ranked[:ROWS]],
+        "groups": [(name, sums, _filter(by, name, period)) for (name,), sums in ranked[:ROWS]],
         "count": len(groups),
         "coloured": coloured,
         "bars": _bars(daily, coloured, first, last) if daily else [],
@@ -103,18 +103,20 @@ def _tags(ledger: Ledger, first: str, last: str) -> list[str]:
     return [f"tag:{name}" for name in sorted(names)[:MAX_TAGS]]
 
 
-def _filter(by: str, name: str) -> dict[str, Any]:
+def _filter(by: str, name: str, period: Mapping[str, object]) -> dict[str, Any]:
     """What finds a group's requests, if anything does."""
     if name and by.startswith("tag:"):
-        return {"tag": f"{by.removeprefix('tag:')}={name}"}
-    return {FILTERS[by]: name} if name and by in FILTERS else {}
+        return {"tag": f"{by.removeprefix('tag:')}={name}", **period}
+    return {FILTERS[by]: name, **period} if name and by in FILTERS else {}
 
 
 def _bars(daily: Groups, coloured: list[str], first: date, last: date) -> list[Bar]:
     """One for each day. A long period has one for each month, from the first with a request to the last."""
     count = (last - first).days + 1
-    periods = [(first + number * ONE_DAY).isoformat() for number in range(count)] if count <= MAX_BARS else None
-    periods = periods or _months(date.fromisoformat(min(daily)[0]), date.fromisoformat(max(daily)[0]))
+    if count <= MAX_BARS:
+        periods = [(first + number * ONE_DAY).isoformat() for number in range(count)]
+    else:
+        periods = _months(date.fromisoformat(min(daily)[0]), date.fromisoformat(max(daily)[0]))
     sums: defaultdict[str, list[Totals]] = defaultdict(list)
     parts = {period: [0.0] * (len(coloured) + 1) for period in periods}
     for labels, each in daily.items():
