@@ -30,6 +30,7 @@ class Requests(NamedTuple):
     path: str
     body: bytes | None  # compressed
     in_turn: bool = False  # each is sent once the one before has output
+    is_kept: bool = False
 
 
 def requests(count, path, **fields):
@@ -48,6 +49,10 @@ def chats(count, texts, **fields):
 
 def filler(count):
     return chats(count, [wide(255_000)])
+
+
+def kept(*rows):
+    return [each._replace(is_kept=True) for each in rows]
 
 
 def stored(ask):
@@ -85,6 +90,7 @@ ROWS = {
     ),
     "JSON replies of 30 MB": lambda ask: [chats(32, ["large reply"]), filler(SLOTS - 32)],
     "Events of 30 MB": lambda ask: [chats(32, ["large reply"], stream=True), filler(SLOTS - 32)],
+    "Kept events of 30 MB": lambda ask: kept(chats(32, ["large reply"], stream=True), filler(SLOTS - 32)),
     "Large replies and large texts": lambda ask: [
         chats(16, ["large reply"]),
         chats(16, [wide(55 * MB)]),
@@ -136,6 +142,8 @@ def measure(provider, make):
 
     def ask(number, request):
         headers = {"x-api-key": made_up_key(KEYS[number % len(KEYS)]), "content-encoding": "gzip"}
+        if request.is_kept:
+            headers["idempotency-key"] = f"answer-{number}"
         connection = HTTPConnection("127.0.0.1", gateway.port, timeout=300)
         try:
             with turn if request.in_turn else nullcontext():
