@@ -56,7 +56,8 @@ def test_list_prices_agree_with_the_price_package():
 
 
 def claude(**usage):
-    return "anthropic", "anthropic", "claude-opus-4-8", message(**{"input_tokens": 0, "output_tokens": 0} | usage)
+    reply = message({"type": "text", "text": "So."}, **{"input_tokens": 0, "output_tokens": 0} | usage)
+    return "anthropic", "anthropic", "claude-opus-4-8", reply
 
 
 def chat(asked="gpt-5.5", usage=(), **fields):

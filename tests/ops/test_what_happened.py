@@ -106,7 +106,7 @@ def test_an_open_request_is_listed_has_a_page_and_holds_its_keys_budget(provider
         assert re.search("waiting .* Target p/m Silent for", get(f"{gateway.url}/requests/{running['id']}"))
         assert json.loads(send(f"{gateway.url}/admin/requests/{running['id']}", headers=ADMIN).body)["open"]
         assert ask(gateway.url, "openai", key=TEAM).status == 429
-        assert "team reserved Requests under way hold" in get(gateway.url + "/keys")
+        wait_for(lambda: "team reserved Requests under way hold" in get(gateway.url + "/keys"))  # the refusal's row
 
 
 def test_a_key_at_its_rate_says_so_among_many_other_failures(provider, embed):

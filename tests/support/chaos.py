@@ -44,7 +44,7 @@ class Plan(NamedTuple):
         if self.on_cut == "continue":  # the second writes the same answer from its start, which the gateway trims
             place = "either"
         pieces = random.Random(self.model + place).randint(2, 12)
-        return answers.Answer(tuple(f"<{self.model} {place} {n} 北>" for n in range(pieces)))
+        return answers.Answer(tuple(f"<{self.model} {place} {n} 北>." for n in range(pieces)))
 
     @property
     def on_cut(self):
