@@ -20,7 +20,7 @@ LATE_SECONDS = 0.003  # that a thread which is ready to run waits for its turn
 LATE_SHARE = 0.4
 BUSY_READS = 6  # reads a second for each open request; `max_streams` is bound enough for slower ones
 STREAMS_SHARE = 0.8
-READS_PER_REQUEST = 12  # starting a request costs about as much as passing on so many reads
+READS_PER_REQUEST = 6  # starting a request costs about as much as so many spaced reads, of several events each
 INTERVAL = 2.0  # seconds between looks at the cores
 WORTH_MOVING = 0.3  # of a core
 

@@ -25,7 +25,7 @@ def run(rig):
 
     with rig.sseproxy(workers=2) as gateway:
         arrivals = {"at once": 0, f"over {2 * rig.scale.length:g} s": 2}
-        loads = [(name, paced(rig, streams, ramp, 2.5)) for streams in (20, 300) for name, ramp in arrivals.items()]
+        loads = [(name, paced(rig, streams, ramp, 2.5)) for streams in (20, 200) for name, ramp in arrivals.items()]
         rows = [[load.lanes, name, *attempt("two workers", shares, load, gateway, cells=2)] for name, load in loads]
     note = "The streams that each of two workers took."
     yield Table("Two workers", note, ["Streams", "Arriving", "Busier worker", "Other worker"], rows)
