@@ -16,7 +16,7 @@ class Task:
         second, word = f"{secrets.token_hex(4)}.txt", secrets.token_hex(8)
         (self.folder / FIRST_FILE).write_text(f"next={second}\n")
         (self.folder / second).write_text(f"word={word}\n")
-        self.answer = f"The word is {word}"
+        self.answer = f"The word is {word}."
 
     def run(self, agent, format, model, first=None, **server):
         """`first` plays a target that is asked before the model."""

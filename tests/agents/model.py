@@ -52,7 +52,7 @@ class Model:
             call = Call(f"call_turn{turn}", reader, READERS[reader](str(self.folder / file[1])))
             return Answer(("Let me", " look."), reasoning=thought(turn), calls=(call,), stop="calls")
         word = re.search(r"word=(\w+)", result)
-        return Answer(("The word", " is ", word[1]) if word else ("I got: ", result), reasoning=thought(turn))
+        return Answer(("The word", " is ", f"{word[1]}.") if word else ("I got: ", result), reasoning=thought(turn))
 
 
 class Stumbling(Model):
