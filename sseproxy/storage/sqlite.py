@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 TIMEOUT = 2.0  # seconds to wait for a locked file
+GIVEN_VALUES = "(SELECT value FROM json_each(?))"  # for `IN`: any number of values, bound as one JSON list
 _IDENTITY = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
 
 log = logging.getLogger("sseproxy")

@@ -14,7 +14,7 @@ from sseproxy.core.jsontext import as_text, dumps, loads
 from sseproxy.storage.answers.entries import VERSION, Change, Entry, Found
 from sseproxy.storage.location import RedisAddress, check_version
 from sseproxy.storage.redis import RedisConnection
-from sseproxy.storage.sqlite import Schema, SqliteFile
+from sseproxy.storage.sqlite import GIVEN_VALUES, Schema, SqliteFile
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -70,7 +70,6 @@ SCHEMA = Schema(
     holds_prompts=True,
 )
 
-_GIVEN = "(SELECT value FROM json_each(?))"
 _PUT_ANSWERS = """INSERT INTO answers VALUES {} ON CONFLICT (name) DO UPDATE SET revision = excluded.revision,
     entry = excluded.entry, size = excluded.size, written_at = excluded.written_at, expires_at = excluded.expires_at"""
 _READ = """SELECT entry, written_at, NULL, 0 FROM answers WHERE name = :name AND expires_at > :now UNION ALL
@@ -89,7 +88,7 @@ class SqliteBackend:
     def apply(self, changes: Sequence[Change], max_bytes: int) -> list[float | None]:
         with self._file.transaction() as db:
             now = time.time()
-            query = f"SELECT name, revision, read_at FROM answers WHERE name IN {_GIVEN} AND +expires_at > ?"
+            query = f"SELECT name, revision, read_at FROM answers WHERE name IN {GIVEN_VALUES} AND +expires_at > ?"
             rows = db.execute(query, [as_text([each.entry.name for each in changes]), now]).fetchall()
             stored = {name: (revision, read_at) for name, revision, read_at in rows}
             results: list[float | None] = []

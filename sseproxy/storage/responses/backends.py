@@ -9,7 +9,7 @@ from sseproxy.core.jsontext import as_text, dumps, loads
 from sseproxy.storage.location import RedisAddress, check_version
 from sseproxy.storage.redis import RedisConnection
 from sseproxy.storage.responses.nodes import DIGEST_LENGTH, Node
-from sseproxy.storage.sqlite import Schema, SqliteFile
+from sseproxy.storage.sqlite import GIVEN_VALUES, Schema, SqliteFile
 
 VERSION = 2  # of the stored format
 PRUNE_NAMES = 200  # at a time, so that no answer waits long
@@ -95,7 +95,6 @@ SCHEMA = Schema(
 )
 
 # Each statement takes all its rows at once. `executemany` would queue for the GIL after each, holding the file's lock.
-_GIVEN = "(SELECT value FROM json_each(?))"
 _ADD_NODES = """INSERT INTO nodes SELECT key, 0, json_extract(value, '$[0]'),
         substr(:data, json_extract(value, '$[1]'), json_extract(value, '$[2]'))
     FROM json_each(:places) WHERE NOT EXISTS (SELECT 1 FROM nodes WHERE digest = key) ORDER BY id"""
@@ -117,26 +116,28 @@ class SqliteBackend:
         places = {name: (node.children, next(starts), len(node.data)) for name, node in nodes.items()}
         values = {"places": as_text(places), "data": b"".join(data)}
         with self._file.transaction() as db:
-            db.execute(f"DELETE FROM names WHERE name IN {_GIVEN}", [as_text(list(names))])
+            db.execute(f"DELETE FROM names WHERE name IN {GIVEN_VALUES}", [as_text(list(names))])
             db.execute(_ADD_NODES, values)
             db.execute("INSERT INTO names SELECT key, value, ? FROM json_each(?)", [now, as_text(names)])
 
     def named(self, names: Sequence[str], since: float) -> dict[str, str]:
         # The plus keeps SQLite from searching by time.
-        query = f"SELECT name, digest FROM names WHERE name IN {_GIVEN} AND +stored_at >= ?"
+        query = f"SELECT name, digest FROM names WHERE name IN {GIVEN_VALUES} AND +stored_at >= ?"
         return dict(self._read(query, as_text(names), since))
 
     def size_of(self, digests: Sequence[str]) -> int:
-        [(size,)] = self._read(f"SELECT total(length(data)) FROM nodes WHERE digest IN {_GIVEN}", as_text(digests))
+        [(size,)] = self._read(
+            f"SELECT total(length(data)) FROM nodes WHERE digest IN {GIVEN_VALUES}", as_text(digests)
+        )
         return int(size)
 
     def nodes(self, digests: Sequence[str]) -> dict[str, Node]:
-        rows = self._read(f"SELECT digest, data, children FROM nodes WHERE digest IN {_GIVEN}", as_text(digests))
+        rows = self._read(f"SELECT digest, data, children FROM nodes WHERE digest IN {GIVEN_VALUES}", as_text(digests))
         return {name: Node(data or b"", tuple(loads(children))) for name, data, children in rows}
 
     def remove(self, names: Sequence[str]) -> None:
         with self._file.opened() as db:
-            db.execute(f"DELETE FROM names WHERE name IN {_GIVEN}", [as_text(names)])
+            db.execute(f"DELETE FROM names WHERE name IN {GIVEN_VALUES}", [as_text(names)])
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # the log still has the deleted text
 
     def room(self, max_bytes: int) -> int:
