@@ -23,10 +23,13 @@ def check_head(call: Call, next: Next) -> Reply:
 
 def check_limits(recorder: Recorder, call: Call, next: Next) -> Reply:
     """Comes before the body, so that an owner who is past a limit holds nothing."""
-    payers = _payers(call.owner)
-    if not call.operation.needs_budget or call.budget_after_body:
-        payers = [each._replace(limits=replace(each.limits, **_NO_BUDGETS)) for each in payers]
-    recorder.admit(payers)
+    recorder.admit(_payers(call.owner))
+    return next(call)
+
+
+def check_rates(recorder: Recorder, call: Call, next: Next) -> Reply:
+    """Takes the place of `check_limits` for a call that a spent budget must not refuse yet."""
+    recorder.admit([each._replace(limits=replace(each.limits, **_NO_BUDGETS)) for each in _payers(call.owner)])
     return next(call)
 
 

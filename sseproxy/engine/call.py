@@ -86,7 +86,6 @@ class Call(Struct, frozen=True, kw_only=True):
     asked: ClientRequest = ClientRequest()
 
     # The steps add these.
-    budget_after_body: bool = False  # it may rejoin an answer, so only the reservation refuses it for a spent budget
     capture: Capture | None = None
     hold: Callable[[int], None] = lambda size: None  # counts bytes of the body against the slot, or refuses them
     hold_reply: Callable[[int], None] | None = None  # is told how much of a provider's reply is in memory, and may wait

@@ -68,7 +68,7 @@ def gateway_engine(
         kept.detach,
         *recording,
         admission.check_head,
-        partial(admission.check_limits, recorder),
+        partial(_check_limits, recorder, kept),
         partial(_take_slot, slots),
         admission.receive_body,
         partial(admission.check_model, router),
@@ -86,6 +86,13 @@ def gateway_engine(
         partial(admission.reserve_budget, recorder, prices),
     ]
     return Engine(steps, partial(from_targets, backends))
+
+
+def _check_limits(recorder: Recorder, kept: KeptAnswers, call: Call, next: Next) -> Reply:
+    """A retry may rejoin an answer that is paid for. If it does not, `reserve_budget` still refuses it."""
+    if call.operation.needs_budget and not kept.may_rejoin(call):
+        return admission.check_limits(recorder, call, next)
+    return admission.check_rates(recorder, call, next)
 
 
 def _take_slot(slots: Slots, call: Call, next: Next) -> Reply:

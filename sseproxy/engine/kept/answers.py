@@ -60,10 +60,11 @@ class KeptAnswers:
     def store_for(self, call: Call) -> AnswerStore | None:
         return None if call.owner.is_anonymous else self._optional_store
 
+    def may_rejoin(self, call: Call) -> bool:
+        return bool(_name_given(call) and self.store_for(call))
+
     def detach(self, call: Call, next: Next) -> Reply:
         """The outermost step. A writer's thread takes the reply with its slot and record, and the client follows."""
-        if _name_given(call) and self.store_for(call):
-            call = replace(call, budget_after_body=True)
         reply = next(call)
         return reply.detach() if reply.detach else reply
 
