@@ -10,12 +10,17 @@ from contextlib import suppress
 from functools import partial
 from typing import get_args
 
+import click
 import pytest
 
 import sseproxy
-from sseproxy.config.schema import Model, Team
+from sseproxy.cli.main import main
+from sseproxy.config.presets import presets
+from sseproxy.config.schema import ClientKey, Model, Price, Provider, Server, Team
 from sseproxy.core.profile import Profile
 from sseproxy.core.record import Attempt, Flaw, Record
+from sseproxy.gate.table import REPAIRS
+from sseproxy.monitoring.metrics import COUNTERS, GAUGES
 from sseproxy.operations.registry import OPERATIONS
 from tests.ops.programs import program
 from tests.support.environment import PATIENCE, ROOT, clean_environment, free_port, wait_for
@@ -78,11 +83,47 @@ def test_ci_runs_the_readmes_test_command():
     assert f"\n{command} || exit 1\n" in read(ROOT / ".ci/run")
 
 
+def words_in_code():
+    """Those of the manual's blocks and spans of code."""
+    text = "".join(map(read, MANUAL))
+    code = [*(block for _, block in BLOCK.findall(text)), *re.findall(r"`([^`\n]+)`", BLOCK.sub("", text))]
+    return set(re.findall(r"[\w-]+", " ".join(code)))
+
+
+def commands_and_options(group):
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
+        yield name
+        yield from (each.opts[0] for each in command.params if isinstance(each, click.Option))
+        if isinstance(command, click.Group):
+            yield from commands_and_options(command)
+
+
 def test_the_manual_names_the_interface():
-    fields = {name for table in (Model, Team, Profile, Record, Attempt) for name in table.__struct_fields__}
-    names = {*fields, *OPERATIONS, *get_args(Flaw), *sseproxy.__all__}
-    code = re.findall(r"`([^`\n]+)`", "".join(BLOCK.sub("", read(page)) for page in MANUAL))
-    assert names - set(re.findall(r"\w+", " ".join(code))) == set()
+    tables = Server, Provider, Model, ClientKey, Team, Price, Profile, Record, Attempt
+    fields = {name for table in tables for name in table.__struct_fields__}
+    metrics = {*(f"{name}_total" for name in COUNTERS), *GAUGES}
+    names = {*fields, *metrics, *OPERATIONS, *REPAIRS, *get_args(Flaw), *presets(), *sseproxy.__all__}
+    assert names - words_in_code() == set()
+
+
+def test_the_manual_names_every_command_and_option():
+    """A key's flags are given once, as its settings."""
+    settings = {f"--{name}".replace("_", "-") for name in ClientKey.__struct_fields__} - {"--key-env"}
+    assert set(commands_and_options(main)) - settings - words_in_code() == set()
+
+
+def test_the_documented_defaults_are_the_real_ones():
+    """A row of a table has its settings in the first cell, and their defaults in the second."""
+    units, checked = {"": 1, " MiB": 1 << 20, " GiB": 1 << 30}, set()
+    rows = re.findall(r"^\| (`.+?`) \| (.+?) \|", read(ROOT / "docs/configuration.md"), re.MULTILINE)
+    pairs = [pair for names, values in rows for pair in zip(names.split(", "), values.split(", "), strict=False)]
+    pairs += re.findall(r"\| (`\w+`), (\d+(?: MiB)?) \|", read(ROOT / "docs/limits.md"))
+    for name, value in pairs:
+        if number := re.fullmatch(r"`?(\d+)`?(| MiB| GiB)", value):
+            assert getattr(Server(), name.strip("`")) == int(number[1]) * units[number[2]], name
+            checked.add(name.strip("`"))
+    assert checked == {name for name in Server.__struct_fields__ if type(getattr(Server(), name)) is int}
 
 
 class Terminal:
