@@ -1,6 +1,6 @@
 """The command line. Only the command that runs is imported, so that one such as `show` starts quickly."""
 
-from pkgutil import resolve_name
+from importlib import import_module
 
 import click
 
@@ -25,7 +25,11 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return resolve_name(f"sseproxy.cli.{_COMMANDS[cmd_name]}") if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        module, _, name = _COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"sseproxy.cli.{module}"), name)
+        return command
 
 
 @click.group(cls=_Commands)

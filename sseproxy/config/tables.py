@@ -1,6 +1,5 @@
 """Reads the values of a configuration: TOML tables as typed structs, and variables. Errors name the key and the fix."""
 
-import difflib
 import re
 from collections.abc import Collection, Mapping
 from io import StringIO
@@ -45,7 +44,9 @@ def refuse_unknown(table: Mapping[str, Any], known: Collection[str], prefix: str
 
 
 def nearest(word: str, known: Collection[str], otherwise: str = "use") -> str:
-    near = difflib.get_close_matches(word, known, 1)
+    from difflib import get_close_matches  # only a mistake needs it
+
+    near = get_close_matches(word, known, 1)
     return f"did you mean {near[0]}?" if near else f"{otherwise} one of {', '.join(known)}"
 
 

@@ -26,6 +26,7 @@ from sseproxy.web.queries import RequestQuery, catch_up, days_in, groups_in
 from sseproxy.web.setup import Visit
 
 MAX_BODY = 1 << 16
+CHALLENGE = 'Basic realm="sseproxy: any name, and an admin key as the password"'
 
 View = Callable[[Visit], Response]
 
@@ -41,6 +42,17 @@ def managing(visit: Visit) -> Iterator[KeyManager]:
         directory.refresh()
 
 
+@contextmanager
+def reading_ledger(visit: Visit) -> Iterator[Ledger]:
+    recorder = visit.setup.resources.recorder
+    catch_up(recorder)
+    try:
+        with recorder.ledger.reader() as ledger:
+            yield ledger
+    except StoreError as error:
+        raise GatewayError(503, f"The ledger cannot be read: {error}", retry_after=1) from None
+
+
 def own_form(visit: Visit) -> dict[str, str]:
     """The fields of a form that one of the gateway's own pages sent."""
     _check_is_named(visit)
@@ -54,7 +66,7 @@ def own_form(visit: Visit) -> dict[str, str]:
 
 def _guarded(view: View, visit: Visit) -> Response:
     _check_is_named(visit)
-    if _is_change(visit.request) and _may_be_borrowed(visit):
+    if _is_change(visit.request) and _may_be_forged(visit):
         raise CallerError(403, "A change needs `Authorization: Bearer KEY`. A browser's saved login is not enough.")
     response = view(visit)
     response.headers["cache-control"] = "no-store"
@@ -71,8 +83,8 @@ def _is_change(request: Request) -> bool:
     return request.method not in ("GET", "HEAD")
 
 
-def _may_be_borrowed(visit: Visit) -> bool:
-    """Whether the caller may have got in by what a browser adds to any site's request: a cookie or a saved login."""
+def _may_be_forged(visit: Visit) -> bool:
+    """Says whether another site could have sent this, with the cookie or the saved login that a browser adds."""
     headers = visit.request.headers
     scheme = headers.get("authorization", "").partition(" ")[0].lower()
     if not visit.owner.user:
@@ -164,7 +176,7 @@ def _described_teams(visit: Visit, teams: dict[str, Team]) -> list[dict[str, Any
 def _usage(visit: Visit) -> Response:
     query = visit.request.args
     by, (first, last) = groups_in(query.getlist("by") or ["day"]), days_in(query)
-    with _reading(visit) as ledger:
+    with reading_ledger(visit) as ledger:
         groups = reports.grouped(ledger, by, first.isoformat(), last.isoformat())
     return Response(reports.usage_as_json(by, groups), content_type="application/json")
 
@@ -173,9 +185,9 @@ def _list_requests(visit: Visit) -> Response:
     request = visit.request
     query = RequestQuery.of(request.args)
     if query.only_open:
-        found = query.matching(visit.setup.resources.recorder.open_requests())
-        return _json([asdict(each) | {"open": True} for each in found])
-    with _reading(visit) as ledger:
+        running = query.matching(visit.setup.resources.recorder.open_requests())
+        return _json([asdict(each) | {"open": True} for each in running])
+    with reading_ledger(visit) as ledger:
         rows, older = query.page(ledger)
     response = _json([reports.request_fields(row) | {"open": False} for row in rows])
     if older:
@@ -188,24 +200,13 @@ def _get_request(visit: Visit) -> Response:
     """The open ones are read first, so that a request which ends meanwhile is found either way."""
     sought = visit.route["id"]
     running = [each for each in visit.setup.resources.recorder.open_requests() if each.id == sought]
-    with _reading(visit) as ledger:
+    with reading_ledger(visit) as ledger:
         rows = find(ledger, sought, 1)
         if rows and (rows[0].id == sought or not running):
             return _json(reports.request_entry(rows[0], story_of(ledger, rows[0])) | {"open": False})
     if not running:
         raise CallerError(404, "No request has this id.")
     return _json(asdict(running[0]) | {"open": True})
-
-
-@contextmanager
-def _reading(visit: Visit) -> Iterator[Ledger]:
-    recorder = visit.setup.resources.recorder
-    catch_up(recorder)
-    try:
-        with recorder.ledger.reader() as ledger:
-            yield ledger
-    except StoreError as error:
-        raise GatewayError(503, f"The ledger cannot be read: {error}", retry_after=1) from None
 
 
 def _body(visit: Visit) -> bytes:

@@ -5,7 +5,6 @@ from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date
 from math import inf
-from statistics import median
 from typing import NamedTuple, Self
 
 from sseproxy.accounting.open_requests import OpenRequest
@@ -42,7 +41,8 @@ class RequestQuery(NamedTuple):
         if given.get("open", "false") not in ("true", "false"):
             raise CallerError(400, "open: write true or false", param="open")
         since, until = _time_in(given, "since", -inf), _time_in(given, "until", inf)
-        _check_order(since > until)
+        if since > until:
+            raise _reversed_period()
         wanted = Filter(**{field: given.get(name) for field, name in FILTERS.items()})
         return cls(given, wanted, since, until, given.get("open") == "true", number_in(query, "before"))
 
@@ -61,9 +61,14 @@ class RequestQuery(NamedTuple):
         ]
 
     def page(self, ledger: Ledger) -> Page:
+        from statistics import median  # an idle worker is smaller without it
+
         deadline = time.monotonic() + SEARCH_SECONDS
-        floor = _position_at(ledger, self.since - DISORDER, max) if self.since > -inf else 0
-        older = self.before or (_position_at(ledger, self.until + DISORDER, median) if self.until < inf else None)
+        floor, older = 0, self.before
+        if self.since > -inf:
+            floor = _position_at(ledger, self.since - DISORDER, max)
+        if self.until < inf and not older:
+            older = _position_at(ledger, self.until + DISORDER, median)
         rows: list[Row] = []
         while True:
             more, older = search(ledger, self.wanted, PAGE - len(rows), older)
@@ -75,7 +80,7 @@ class RequestQuery(NamedTuple):
 
 
 def days_in(query: Mapping[str, str], first: date = date.min, last: date = date.max) -> tuple[date, date]:
-    """`since` and `until`, which are both included."""
+    """Reads the days `since` and `until`, which are both included. `first` and `last` are their defaults."""
 
     def day(name: str, default: date) -> date:
         try:
@@ -84,7 +89,8 @@ def days_in(query: Mapping[str, str], first: date = date.min, last: date = date.
             raise CallerError(400, f"{name}: write a day such as 2030-01-31", param=name) from None
 
     first, last = day("since", first), day("until", last)
-    _check_order(first > last)
+    if first > last:
+        raise _reversed_period()
     return first, last
 
 
@@ -101,7 +107,7 @@ def number_in(query: Mapping[str, str], name: str) -> int | None:
 
 
 def catch_up(recorder: Recorder) -> None:
-    """So that a request which has just ended is in the ledger, and a ledger with none exists."""
+    """Writes the rows that are waiting, and creates the ledger if no request has done so yet."""
     recorder.flush()
     recorder.ledger.ask(lambda ledger: ledger.indexed_to())
 
@@ -113,13 +119,12 @@ def _time_in(query: Mapping[str, str], name: str, default: float) -> float:
         raise CallerError(400, f"{name}: {error}", param=name) from None
 
 
-def _check_order(is_reversed: bool) -> None:
-    if is_reversed:
-        raise CallerError(400, "`since` is later than `until`.", param="since")
+def _reversed_period() -> CallerError:
+    return CallerError(400, "`since` is later than `until`.", param="since")
 
 
 def _position_at(ledger: Ledger, when: float, pick: Callable[[list[float]], float]) -> int:
-    """The first position at which `pick` of the ends of the rows just before it is later than `when`."""
+    """Finds the first position that is later than `when`. `pick` makes its time of the ends of the rows up to it."""
     oldest, newest = ledger.entries(1, oldest_first=True), ledger.entries(1)
     if not (oldest and newest):
         return 0

@@ -70,7 +70,8 @@ def test_a_long_period_has_a_bar_for_each_month(site):
 
 
 def test_the_csv_has_the_same_figures_and_runs_nothing(site):
-    text, name = spend_csv(site, MARCH | {"by": "tag:project"})
+    with site.recorder.ledger.reader() as ledger:
+        text, name = spend_csv(ledger, MARCH | {"by": "tag:project"})
     rows = {each["tag:project"]: each["usd"] for each in csv.DictReader(text.splitlines())}
     assert rows == {"": "", "'=cmd()": "0.1", "atlas": "0.3"} and name == "spend-2024-03-01-2024-03-31.csv"
 

@@ -18,7 +18,8 @@ from sseproxy.web.queries import number_in
 from sseproxy.web.status_pages.rendering import Site, render
 
 PAGE = 100
-BATCH, MAX_ROWS = 250, 5000  # of the last minute, in which refusals are looked for
+MAX_ROWS = 5000  # of the last minute, in which refusals are looked for
+BATCH = 250  # rows that are read at once
 JUST_NOW = 5.0  # seconds
 REFUSED = ("blocked", "rate limited", "reserved", "no such team")
 
@@ -75,10 +76,11 @@ def keys_page(site: Site, query: Mapping[str, str], status: int = 200, **more: A
 
 def key_page(site: Site, key: Key, status: int = 200, **more: Any) -> tuple[str, int]:
     """A new secret is shown even while the ledger fails, since there is no second chance."""
+    found, problem = [], None
     try:
-        found, problem = [each for each in standings(site, time.time()) if each.name == key.name], None
+        found = [each for each in standings(site, time.time()) if each.name == key.name]
     except StoreError as error:
-        found, problem = [], str(error)
+        problem = str(error)
     return render("key.html", site, problem, key=key, standings=found, **more), status
 
 
@@ -90,15 +92,17 @@ def standings(site: Site, now: float) -> list[Standing]:
         refusals = {row.key: row for row in reversed(list(_refusals(ledger, now)))}
     found = []
     for key in site.keys:
-        sums, budgets = month.pop((key.name,), Totals()), _budgets(key.settings, use[key.name])
+        sums = month.pop((key.name,), Totals())
+        budgets = _budgets(key.settings, use[key.name])
         state, cause = _state(key, budgets, teams)
         if state == "active" and (row := refusals.get(key.name)):
             state, cause = _state_after(row, key, site, now)
         without_rows = 0 if sums.unpriced else round(use[key.name].usd_this_month - sums.usd, 6)
         found.append(Standing(key.name, key, state, budgets, sums, cause, max(without_rows, 0)))
     for (name,), sums in month.items():
-        found.append(Standing(name, None, "removed" if name and not name.startswith(("user:", "(")) else "", [], sums))
-    return sorted(found, key=lambda each: (not _is_news(each, now), -each.month.usd, -each.month.requests))
+        was_key = name and not name.startswith(("user:", "(program)"))
+        found.append(Standing(name, None, "removed" if was_key else "", [], sums))
+    return sorted(found, key=lambda each: (not _needs_attention(each, now), -each.month.usd, -each.month.requests))
 
 
 def _team_standings(site: Site) -> dict[str, TeamStanding]:
@@ -136,7 +140,7 @@ def _state(key: Key, budgets: list[Budget], teams: Mapping[str, TeamStanding]) -
 
 
 def _refusals(ledger: Ledger, now: float) -> Iterator[Row]:
-    """Those of the last minute that a limit caused, newest first."""
+    """Yields the rows of the last minute's requests that a limit refused, newest first."""
     entries = ledger.entries(BATCH)
     for _ in range(MAX_ROWS // BATCH):
         yield from (
@@ -150,8 +154,13 @@ def _refusals(ledger: Ledger, now: float) -> Iterator[Row]:
 def _state_after(refusal: Row, key: Key, site: Site, now: float) -> tuple[str, str]:
     """A refusal names the limits that caused it. It says nothing about the present once they have been changed."""
     error = refusal.error or ""
-    named, holders = _NAMED_LIMIT.findall(error), (key.settings, site.teams.get(key.settings.team or ""))
-    if not named or not all(any(getattr(each, name, None) == float(n) for each in holders) for name, n in named):
+    named = _NAMED_LIMIT.findall(error)
+    team = site.teams.get(key.settings.team or "")
+
+    def still_holds(limit: str, value: str) -> bool:
+        return float(value) in (getattr(key.settings, limit, None), getattr(team, limit, None))
+
+    if not named or not all(still_holds(limit, value) for limit, value in named):
         return "active", ""
     if named[0][0] == "requests_per_minute":
         return "rate limited", ""
@@ -165,7 +174,7 @@ def _is_still_reserved(refusal: Row, site: Site) -> bool:
     return any(each.key == refusal.key or (each.team and each.team == refusal.team) for each in earlier)
 
 
-def _is_news(standing: Standing, now: float) -> bool:
+def _needs_attention(standing: Standing, now: float) -> bool:
     if standing.key and standing.key.revoked:
         return standing.key.revoked.timestamp() > now - DAY
     return standing.state in REFUSED or (standing.state == "expired" and standing.month.requests > 0)

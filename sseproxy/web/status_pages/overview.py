@@ -50,7 +50,7 @@ def overview(site: Site, query: Mapping[str, str]) -> str:
     except StoreError as error:
         figures, problem = {}, str(error)
     chosen = query.get("model", "").strip()[:MAX_MODEL]
-    known = _models(site.config, figures.get("recent", []), figures.get("flaw_rates", []))
+    known = _chat_models(site.config, figures.get("recent", []), figures.get("flaw_rates", []))
     model = chosen if chosen and chosen.isprintable() else next(iter(known), None)
     return render(
         "overview.html",
@@ -70,8 +70,10 @@ def overview(site: Site, query: Mapping[str, str]) -> str:
 def _providers(site: Site, now: float) -> list[ProviderHealth]:
     """The worst come first."""
     histories, running = site.recorder.health.histories(), site.recorder.open_requests()
-    pairs = ((name, histories.get(name) or History()) for name in site.config.providers)
-    providers = [ProviderHealth(name, history.state(now), history, _silences(name, running)) for name, history in pairs]
+    providers = []
+    for name in site.config.providers:
+        history = histories.get(name) or History()
+        providers.append(ProviderHealth(name, history.state(now), history, _silences(name, running)))
     return sorted(providers, key=lambda each: get_args(State).index(each.state))
 
 
@@ -106,7 +108,7 @@ def _figures(ledger: Ledger, now: float) -> dict[str, Any]:
 
 
 def _flaw_rates(ledger: Ledger, first_day: str, last_day: str) -> list[FlawRate]:
-    """The targets with most flaws, and then the busiest. The hosts of one model stand together."""
+    """Picks the targets with most flaws, and then the busiest. The providers of one model stand together."""
     flawed = ledger.totals("flawed", ["provider", "model"], first_day, last_day)
     answers = ledger.totals("answers", ["provider", "model"], first_day, last_day)
     rates = [
@@ -117,8 +119,8 @@ def _flaw_rates(ledger: Ledger, first_day: str, last_day: str) -> list[FlawRate]
     return sorted(shown, key=lambda each: (each.model.rpartition("/")[2].casefold(), each.provider))
 
 
-def _models(config: Config, recent: list[Row], answered: list[FlawRate]) -> list[str]:
-    """Names that will work in a snippet. The configuration's come first, and of those, the ones that just answered."""
+def _chat_models(config: Config, recent: list[Row], answered: list[FlawRate]) -> list[str]:
+    """Returns names for the snippets. The configuration's come first, and of those, the ones that just answered."""
     targets = {name: model.targets for name, model in config.models.items() if "*" not in name}
     listed = [f"{name}/{model}" for name, provider in config.providers.items() for model in provider.models]
     listed += [target for model in config.models.values() for target in model.targets]

@@ -7,10 +7,11 @@ import shlex
 import time
 from dataclasses import dataclass, field
 from datetime import date
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 from urllib.parse import quote, urlencode
+
+from jinja2 import Environment, FileSystemLoader
 
 from sseproxy.accounting import reports
 from sseproxy.accounting.recorder import Recorder
@@ -21,46 +22,10 @@ from sseproxy.core.record import Flaw
 from sseproxy.core.version import __version__
 from sseproxy.storage.ledger.totals import DAY, ENDINGS, HOUR, dollars
 
-if TYPE_CHECKING:
-    from jinja2 import Environment
+_FOLDER = Path(__file__).with_name("templates")
 
-# The pages work without this. Browsers offer the clipboard on HTTPS and loopback only; elsewhere the text is selected.
-# The overview replaces all above its snippets every few seconds.
-# A page that shows a new secret forgets its form, so that a refresh does not rotate the key again.
-SCRIPT = """
-const secret = document.querySelector("#secret");
-if (secret) history.replaceState(null, "", secret.dataset.address);
-for (const button of document.querySelectorAll("button.copy")) {
-  button.hidden = false;
-  button.onclick = async () => {
-    const text = button.nextElementSibling;
-    getSelection().selectAllChildren(text);
-    await navigator.clipboard?.writeText(text.textContent);
-    button.textContent = navigator.clipboard ? "Copied" : "Selected";
-  };
-}
-const clients = document.querySelector("#clients");
-async function refresh() {
-  const selected = getSelection().isCollapsed ? null : getSelection().anchorNode;
-  const inUse = [selected, document.querySelector("main :focus-visible")].some(each => each && !clients.contains(each));
-  try {
-    if (document.hidden || inUse) return;
-    const address = location.origin + location.pathname + location.search;
-    const reply = await fetch(address, {signal: AbortSignal.timeout(10000)});
-    const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
-    const parts = [...fresh.querySelector("#clients").parentNode.querySelectorAll(":scope > :has(~ #clients)")];
-    while (clients.previousSibling) clients.previousSibling.remove();
-    clients.before(...parts);
-    document.querySelector("footer").replaceWith(fresh.querySelector("footer"));
-  } catch {
-    document.querySelector("#stale").hidden = false;
-  } finally {
-    setTimeout(refresh, 4000);
-  }
-}
-if (clients) setTimeout(refresh, 4000);
-"""
-_SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+_SCRIPT = (_FOLDER / "page.js").read_text(encoding="utf-8")
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
 POLICY = (
     f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{_SCRIPT_HASH}';"
     " connect-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
@@ -91,7 +56,7 @@ def render(template: str, site: Site, problem: str | None, **figures: Any) -> st
 
 
 def refusal(prefix: str, message: str, sign_in: str | None, has_key_store: bool) -> str:
-    """For a visitor who may see nothing of the site. `sign_in` is the address that asks for another key."""
+    """Tells a visitor why, and shows nothing of the site. `sign_in` is the address that asks for another key."""
     return _render("refused.html", prefix, message=message, sign_in=sign_in, has_key_store=has_key_store)
 
 
@@ -100,7 +65,7 @@ def _render(template: str, prefix: str, **figures: Any) -> str:
         given = {name: value for name, value in query.items() if value}
         return prefix + quote(path) + (f"?{urlencode(given)}" if given else "")
 
-    return _templates().get_template(template).render(figures, link=link, now=time.time())
+    return _templates.get_template(template).render(figures, link=link, now=time.time())
 
 
 def _short(number: float) -> str:
@@ -116,10 +81,14 @@ def _duration(seconds: float | None) -> str:
     if seconds < 1:
         return f"{max(seconds, 0) * 1000:.0f} ms"
     if seconds < 100:
-        return f"{seconds:.{int(seconds < 10)}f} s"
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     if seconds < 2 * HOUR:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / HOUR:.0f} h" if seconds < 2 * DAY else f"{seconds / DAY:.0f} days"
+
+
+def _period(period: str) -> str:
+    return f"{period[:10]} {period[11:]}:00" if "T" in period else period
 
 
 def _tick(period: str) -> str:
@@ -133,34 +102,20 @@ def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-@cache
-def _templates() -> "Environment":
-    from jinja2 import Environment, FileSystemLoader  # most workers never show a page
-
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    templates.globals.update(
-        ENDINGS=ENDINGS,
-        FLAWS=get_args(Flaw),
-        reports=reports,
-        SCRIPT=SCRIPT,
-        version=__version__,
-        dollars=dollars,
-    )
-    templates.filters.update(
-        short=_short,
-        duration=_duration,
-        counted=_counted,
-        commas="{:,.0f}".format,
-        clock=reports.clock,
-        tick=_tick,
-        period=lambda period: f"{period[:10]} {period[11:]}:00" if "T" in period else period,
-        shell=shlex.quote,
-        quoted=json.dumps,
-    )
-    return templates
+_templates = Environment(
+    loader=FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True, auto_reload=False
+)
+_templates.globals.update(
+    ENDINGS=ENDINGS, FLAWS=get_args(Flaw), SCRIPT=_SCRIPT, reports=reports, version=__version__, dollars=dollars
+)
+_templates.filters.update(
+    short=_short,
+    duration=_duration,
+    counted=_counted,
+    commas="{:,.0f}".format,
+    clock=reports.clock,
+    tick=_tick,
+    period=_period,
+    shell=shlex.quote,
+    quoted=json.dumps,
+)

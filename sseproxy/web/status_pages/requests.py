@@ -31,7 +31,7 @@ def requests_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
 
 
 def request_page(site: Site, request_id: str) -> tuple[str, int]:
-    """By any of its ids. A caller may give one id to several requests, which are then listed."""
+    """Any of a request's ids finds it. A caller may give one id to several requests, which are then listed."""
     running = next((each for each in site.recorder.open_requests() if each.id == request_id), None)
     try:
         with site.recorder.ledger.reader() as ledger:

@@ -46,17 +46,19 @@ def spend_page(site: Site, query: Mapping[str, str]) -> tuple[str, int]:
     return render("spend.html", site, None, periods=_periods(today), **form | figures), 200
 
 
-def spend_csv(site: Site, query: Mapping[str, str]) -> tuple[str, str]:
+def spend_csv(ledger: Ledger, query: Mapping[str, str]) -> tuple[str, str]:
     """Returns the text and a name for its file."""
     by, first, last = _asked(query)
-    with site.recorder.ledger.reader() as ledger:
-        return usage_as_csv(by, grouped(ledger, by, first.isoformat(), last.isoformat())), f"spend-{first}-{last}.csv"
+    groups = grouped(ledger, by, first.isoformat(), last.isoformat())
+    return usage_as_csv(by, groups), f"spend-{first}-{last}.csv"
 
 
 def _asked(query: Mapping[str, str]) -> tuple[list[str], date, date]:
-    """With no days, it is this month so far. With only the last, it is that month up to it."""
+    """Reads the grouping and the days. The last day defaults to today, and the first to the start of that month."""
+    by = groups_in([query.get("by") or "key"])
     _, last = days_in({"until": query.get("until", "")}, last=datetime.now(UTC).date())
-    return groups_in([query.get("by") or "key"]), *days_in(query, last.replace(day=1), last)
+    first, last = days_in(query, last.replace(day=1), last)
+    return by, first, last
 
 
 def _periods(today: date) -> dict[str, tuple[date, date]]:
@@ -75,7 +77,8 @@ def _figures(ledger: Ledger, by: str, first: date, last: date) -> dict[str, Any]
     groups, daily = _read(ledger, by, *days)
     ranked = sorted(groups.items(), key=lambda each: (-each[1].usd, -each[1].requests, each[0]))
     coloured = [name for (name,), sums in ranked[:COLOURS] if sums.usd] if len(groups) <= MAX_SPLIT else []
-    period = {"since": first.isoformat(), "until": min(last, date.max - ONE_DAY) + ONE_DAY}
+    day_after = last + ONE_DAY if last < date.max else last
+    period = {"since": first, "until": day_after}  # the list of requests leaves out its `until`
     return {
         "choices": dict.fromkeys([*CHOICES, *_tags(ledger, *days), by]),
         "total": added(groups.values()),
@@ -87,7 +90,7 @@ def _figures(ledger: Ledger, by: str, first: date, last: date) -> dict[str, Any]
 
 
 def _read(ledger: Ledger, by: str, first: str, last: str) -> tuple[Groups, Groups]:
-    """Returns the sums by group, and those by day and, unless there are very many, by group."""
+    """Returns the sums by group, and the sums by day and group. With very many groups, the second are by day alone."""
     if by in ("key", "user"):
         groups = grouped(ledger, [by], first, last)
         return groups, grouped(ledger, ["day", by] if len(groups) <= MAX_SPLIT else ["day"], first, last)
@@ -104,14 +107,14 @@ def _tags(ledger: Ledger, first: str, last: str) -> list[str]:
 
 
 def _filter(by: str, name: str, period: Mapping[str, object]) -> dict[str, Any]:
-    """What finds a group's requests, if anything does."""
+    """Returns the query that lists a group's requests, or an empty one if no filter finds them."""
     if name and by.startswith("tag:"):
         return {"tag": f"{by.removeprefix('tag:')}={name}", **period}
     return {FILTERS[by]: name, **period} if name and by in FILTERS else {}
 
 
 def _bars(daily: Groups, coloured: list[str], first: date, last: date) -> list[Bar]:
-    """One for each day. A long period has one for each month, from the first with a request to the last."""
+    """Each day has a bar. In a long period each month has one, from the first with a request to the last."""
     count = (last - first).days + 1
     if count <= MAX_BARS:
         periods = [(first + number * ONE_DAY).isoformat() for number in range(count)]
@@ -122,7 +125,9 @@ def _bars(daily: Groups, coloured: list[str], first: date, last: date) -> list[B
     for labels, each in daily.items():
         period = labels[0][: len(periods[0])]
         sums[period].append(each)
-        parts[period][coloured.index(labels[-1]) if labels[-1] in coloured else -1] += each.usd
+        group = labels[-1]
+        part = coloured.index(group) if group in coloured else -1
+        parts[period][part] += each.usd
     return [Bar(period, added(sums[period]), parts[period]) for period in periods]
 
 
