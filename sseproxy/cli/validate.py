@@ -9,7 +9,7 @@ import click
 
 from sseproxy.cli.options import DEFAULT_FILE, app_config, config_option, config_path
 from sseproxy.config import Config
-from sseproxy.config.loading import outline, overlap, unmatched
+from sseproxy.config.loading import overlap, unmatched, without_variables
 from sseproxy.config.tables import nearest
 from sseproxy.core.errors import ConfigError
 from sseproxy.storage.keys.store import Contents, open_key_store
@@ -24,10 +24,10 @@ def validate(path: str | None, file_only: bool) -> None:
     app = app_config(path)
     path = "SSEPROXY" if app else config_path(path) or DEFAULT_FILE
     try:
-        config = app or outline(path)
-        problems = [*_pricing(config), *_prices(config), *_keys(config)]
+        config = app or without_variables(path)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
+    problems = [*_unknown_vendors(config), *_unmatched_prices(config), *_unmatched_models(config)]
     if not file_only:
         problems += _on_this_machine(path, app)
     for problem in problems:
@@ -37,7 +37,7 @@ def validate(path: str | None, file_only: bool) -> None:
     click.echo(f"{path} is valid.")
 
 
-def _pricing(config: Config) -> Iterator[str]:
+def _unknown_vendors(config: Config) -> Iterator[str]:
     from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
 
     vendors = get_snapshot().providers
@@ -47,14 +47,14 @@ def _pricing(config: Config) -> Iterator[str]:
             yield f"providers.{name}.pricing: there are no list prices for {provider.pricing!r}; {fix}"
 
 
-def _prices(config: Config) -> Iterator[str]:
+def _unmatched_prices(config: Config) -> Iterator[str]:
     for pattern in config.prices:
         if not any(overlap(pattern, f"{name}/*") for name in config.providers):
             fix = f"write provider/model, with one of {', '.join(config.providers)}"
             yield f'prices."{pattern}": matches no target; {fix}'
 
 
-def _keys(config: Config) -> Iterator[str]:
+def _unmatched_models(config: Config) -> Iterator[str]:
     for name, settings in config.keys.items():
         yield from (f"keys.{name}.models: {each}" for each in unmatched(settings.models, config))
 
@@ -77,14 +77,14 @@ def _on_this_machine(path: str, app: Config | None) -> Iterator[str]:
     elif ledger:
         try:
             with closing(open_key_store(ledger)) as store:
-                yield from _stored(store.read(), config)
+                yield from _key_problems(store.read(), config)
         except StoreError as error:
             yield f"server.ledger: {error}"
     else:
-        yield from _stored(Contents({}, {}), config)
+        yield from _key_problems(Contents({}, {}), config)
 
 
-def _stored(stored: Contents, config: Config) -> Iterator[str]:
+def _key_problems(stored: Contents, config: Config) -> Iterator[str]:
     for name in sorted(stored.teams.keys() & config.teams.keys()):
         yield f"teams.{name}: hides the stored team of that name; rename it"
     keys = [key.as_key(name) for name, key in stored.keys.items()]

@@ -34,7 +34,7 @@ class Key(Struct, frozen=True):
         return "expired" if self.settings.expires and self.settings.expires <= datetime.now(UTC) else "active"
 
     def described(self) -> dict[str, Any]:
-        """As `keys list --json` and /v1/key show it."""
+        """Returns the key as `keys list --json` and /v1/key show it."""
         settings = {name: value for name, value in asdict(self.settings).items() if name != "key_env"}
         dates = {"created": self.created, "revoked": self.revoked}
         return dict(to_builtins({"name": self.name, "state": self.state, **dates, **settings}))

@@ -49,7 +49,9 @@ class Config:
     @classmethod
     def from_dict(cls, tables: Mapping[str, Any]) -> Config:
         """`tables` has the shape of the TOML file."""
-        return _with_secrets(_parse(tables, Path.cwd()), os.environ)
+        if not isinstance(tables, Mapping):
+            raise ConfigError(f"the tables must be a dict, not {type(tables).__name__}; `from_file` takes a path")
+        return _with_variables(tables, Path.cwd(), os.environ)
 
     def as_program(self) -> Config:
         return replace(self, server=self.server.as_program())
@@ -57,19 +59,25 @@ class Config:
 
 def load(path: str | os.PathLike[str], environment: Mapping[str, str]) -> Config:
     with _errors_name_file(path):
-        return _with_secrets(_parse(read_toml(path), Path(path).absolute().parent), environment)
+        return _with_variables(read_toml(path), Path(path).absolute().parent, environment)
+
+
+def without_variables(path: str) -> Config:
+    """Loads a file and reads no variable. The result can be checked, but cannot call a provider."""
+    with _errors_name_file(path):
+        return _parse(read_toml(path), Path(path).absolute().parent, default_region="any")
 
 
 def outline(path: str | None) -> Config:
     """Loads only the ledger's secret, for a command that calls no provider. No file gives the defaults."""
     if path is None:
         return Config(server=Server(), providers={}, models={}, keys={}, teams={}, prices={}, folder=Path.cwd())
-    with _errors_name_file(path):
-        config = _parse(read_toml(path), Path(path).absolute().parent)
-        if name := config.server.ledger_password_env:
+    config = without_variables(path)
+    if name := config.server.ledger_password_env:
+        with _errors_name_file(path):
             known = variables(config.server, config.folder, os.environ)
             config.secrets[name] = _secret("server.ledger_password_env", name, known, config.server)
-        return config
+    return config
 
 
 def path_from_variable() -> str | None:
@@ -80,48 +88,39 @@ def path_from_variable() -> str | None:
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    text = os.environ.get("SSEPROXY_CONFIG", "") if path == IN_VARIABLE else read_text(Path(path))
     try:
-        return tomllib.loads(os.environ.get("SSEPROXY_CONFIG", "") if path == IN_VARIABLE else read_text(Path(path)))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"is not valid TOML: {error}") from None
     except RecursionError:
         raise ConfigError("is nested too deeply") from None
 
 
-def provider_entry(name: str, table: Any) -> Provider:
+def server_entry(tables: Mapping[str, Any]) -> Server:
+    return typed(tables.get("server", {}), Server, "server")
+
+
+def provider_entry(name: str, table: Any, default_region: str | None = None) -> Provider:
     from sseproxy.formats.registry import PROVIDER_FORMATS  # slow to load, and most commands need no format
 
     where = f"providers.{name}"
     if not re.fullmatch(r"[\w.-]+", name):
         raise ConfigError(f"{where}: name a provider with letters, digits, '.', '_' and '-' only")
-    provider = typed(with_preset(name, as_table(table, where)), Provider, where)
+    provider = typed(with_preset(name, as_table(table, where), default_region), Provider, where)
     if provider.format not in PROVIDER_FORMATS:
         raise ConfigError(f"{where}.format: {provider.format!r} is unknown; use one of {', '.join(PROVIDER_FORMATS)}")
     if not _is_base_url(provider.base_url):
         raise ConfigError(f"{where}.base_url: write http(s)://host[:port][/path], with no password or space")
-    for header in filter(None, (*provider.headers, *provider.headers_env, provider.key_header)):
-        if not (_HEADER_NAME.fullmatch(header) and _HEADER_VALUE.fullmatch(provider.headers.get(header, "-"))):
+    for header, value in provider.headers.items():
+        if not (_HEADER_NAME.fullmatch(header) and _HEADER_VALUE.fullmatch(value)):
             raise ConfigError(f"{where}.headers: {header!r} needs a name and a value in plain ASCII, on one line")
+    for header in provider.headers_env:
+        if not _HEADER_NAME.fullmatch(header):
+            raise ConfigError(f"{where}.headers_env: {header!r} is not a header's name")
+    if provider.key_header and not _HEADER_NAME.fullmatch(provider.key_header):
+        raise ConfigError(f"{where}.key_header: write a header's name alone, such as x-api-key")
     return provider
-
-
-def model_entry(name: str, value: Any, providers: Collection[str]) -> Model:
-    where = f"models.{name}"
-    if isinstance(value, Mapping) and not value.keys() & set(Model.__struct_fields__):
-        raise ConfigError(
-            f'{where}: put a name that holds a dot in quotes, as in "gpt-4.1" = [...]; a table needs targets = [...]'
-        )
-    table = dict(value) if isinstance(value, Mapping) else {"targets": value}
-    for setting in ("targets", "overflow"):
-        if setting in table:
-            place = f"{where}.{setting}" if isinstance(value, Mapping) else where
-            table[setting] = _targets(table[setting], place, providers)
-    model = typed(table, Model, where)
-    if model.weights is not None and len(model.weights) != len(model.targets):
-        raise ConfigError(f"{where}.weights: give one number for each of the {len(model.targets)} targets")
-    if model.weights is not None and not any(model.weights):
-        raise ConfigError(f"{where}.weights: all are 0, which means a fallback only; give one target more")
-    return model
 
 
 def unmatched(patterns: Iterable[str] | None, config: Config) -> Iterator[str]:
@@ -152,22 +151,31 @@ def _errors_name_file(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
+def _with_variables(tables: Mapping[str, Any], folder: Path, environment: Mapping[str, str]) -> Config:
+    known = variables(server_entry(tables), folder, environment)
+    config = _parse(tables, folder, default_region=known.get("AWS_REGION") or known.get("AWS_DEFAULT_REGION"))
+    for where, variable in _secret_variables(config):
+        config.secrets[variable] = _secret(where, variable, known, config.server)
+    _check_secrets(config)
+    return config
+
+
+def _parse(tables: Mapping[str, Any], folder: Path, default_region: str | None) -> Config:
     refuse_unknown(tables, ("server", "providers", "models", "keys", "teams", "prices"))
 
     def entries(name: str) -> Iterator[tuple[str, Any]]:
         yield from as_table(tables.get(name, {}), name).items()
 
-    providers = {name: provider_entry(name, table) for name, table in entries("providers")}
+    providers = {name: provider_entry(name, table, default_region) for name, table in entries("providers")}
     if not providers:
         raise ConfigError("providers: none is defined; add a [providers.NAME] table with format and base_url")
     for name, _ in entries("keys"):
         if name.startswith("user:") or name == "(program)":
             raise ConfigError(f"keys.{name}: this name is for the program's own users and calls; choose another")
     return Config(
-        server=typed(tables.get("server", {}), Server, "server"),
+        server=server_entry(tables),
         providers=providers,
-        models={name: model_entry(name, value, providers) for name, value in entries("models")},
+        models={name: _model_entry(name, value, providers) for name, value in entries("models")},
         keys={name: key_entry(name, table) for name, table in entries("keys")},
         teams={name: typed(table, Team, f"teams.{name}") for name, table in entries("teams")},
         prices={name: _price_entry(name, table) for name, table in entries("prices")},
@@ -175,11 +183,43 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Config:
     )
 
 
+def _model_entry(name: str, value: Any, providers: Collection[str]) -> Model:
+    where = f"models.{name}"
+    if isinstance(value, Mapping) and not value.keys() & set(Model.__struct_fields__):
+        raise ConfigError(
+            f'{where}: put a name that holds a dot in quotes, as in "gpt-4.1" = [...]; a table needs targets = [...]'
+        )
+    table = dict(value) if isinstance(value, Mapping) else {"targets": value}
+    for setting in ("targets", "overflow"):
+        if setting in table:
+            place = f"{where}.{setting}" if isinstance(value, Mapping) else where
+            table[setting] = _targets(table[setting], place, providers)
+    model = typed(table, Model, where)
+    if model.weights is not None and len(model.weights) != len(model.targets):
+        raise ConfigError(f"{where}.weights: give one number for each of the {len(model.targets)} targets")
+    if model.weights is not None and not any(model.weights):
+        raise ConfigError(f"{where}.weights: all are 0, which means a fallback only; give one target more")
+    return model
+
+
+def _targets(value: Any, where: str, providers: Collection[str]) -> list[str]:
+    targets = [value] if isinstance(value, str) else value
+    if not (isinstance(targets, list | tuple) and targets and all(isinstance(each, str) for each in targets)):
+        raise ConfigError(f'{where}: expected a list such as ["provider/model"]')
+    for target in targets:
+        provider, _, model = target.partition("/")
+        if provider not in providers or not model:
+            raise ConfigError(f"{where}: write {target!r} as provider/model, with one of {', '.join(providers)}")
+    return list(targets)
+
+
 def _price_entry(name: str, value: Any) -> Price:
     """A price for each call may stand alone. One for tokens needs both `input` and `output`."""
     where = f'prices."{name}"'
     table = as_table(value, where)
-    return typed({"input": 0, "output": 0, **table} if table.keys() == {"per_request"} else table, Price, where)
+    if table.keys() == {"per_request"}:
+        table = {"input": 0, "output": 0, **table}
+    return typed(table, Price, where)
 
 
 def _is_base_url(url: str) -> bool:
@@ -189,17 +229,14 @@ def _is_base_url(url: str) -> bool:
         return False
 
 
-def _with_secrets(config: Config, environment: Mapping[str, str]) -> Config:
-    known = variables(config.server, config.folder, environment)
-    for where, variable in _secret_variables(config):
-        config.secrets[variable] = _secret(where, variable, known, config.server)
-    if (name := config.server.alert_webhook_env) and not _is_base_url(config.secrets[name]):  # never repeated: a secret
+def _check_secrets(config: Config) -> None:
+    """The errors name a variable, and never repeat its value."""
+    if (name := config.server.alert_webhook_env) and not _is_base_url(config.secrets[name]):
         raise ConfigError(f"server.alert_webhook_env: {name} must hold http(s)://host[:port][/path], with no password")
     holders: dict[str, str] = {}
     for name, key in config.keys.items():
         if (first := holders.setdefault(config.secrets[key.key_env], name)) != name:
             raise ConfigError(f"keys.{name}.key_env: the same key as keys.{first}; give each its own")
-    return config
 
 
 def _secret(where: str, variable: str, known: Mapping[str, str], server: Server) -> str:
@@ -225,14 +262,3 @@ def _secret_variables(config: Config) -> Iterator[tuple[str, str]]:
         yield "server.alert_webhook_env", config.server.alert_webhook_env
     if config.server.ledger_password_env:
         yield "server.ledger_password_env", config.server.ledger_password_env
-
-
-def _targets(value: Any, where: str, providers: Collection[str]) -> list[str]:
-    targets = [value] if isinstance(value, str) else value
-    if not (isinstance(targets, list | tuple) and targets and all(isinstance(each, str) for each in targets)):
-        raise ConfigError(f'{where}: expected a list such as ["provider/model"]')
-    for target in targets:
-        provider, _, model = target.partition("/")
-        if provider not in providers or not model:
-            raise ConfigError(f"{where}: write {target!r} as provider/model, with one of {', '.join(providers)}")
-    return list(targets)

@@ -1,6 +1,5 @@
 """Applies the provider defaults of providers/presets.toml, and puts a cloud's region into its address."""
 
-import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -10,7 +9,8 @@ from typing import Any
 
 from sseproxy.core.errors import ConfigError
 
-_OTHER_ACCESS = {"api_key_env", "google_auth", "aws_auth", "azure_auth", "headers_env", "base_url"}
+_LOGINS = ("aws_auth", "azure_auth", "google_auth", "api_key_env")
+_ACCESS_SETTINGS = {*_LOGINS, "headers_env", "base_url"}  # a preset that takes a key needs one of these
 
 _REGION = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 _VERTEX = "https://aiplatform.googleapis.com"
@@ -26,19 +26,21 @@ def presets() -> dict[str, dict[str, Any]]:
     return tomllib.loads(files("sseproxy.providers").joinpath("presets.toml").read_text(encoding="utf-8"))
 
 
-def with_preset(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
+def with_preset(name: str, table: Mapping[str, Any], default_region: str | None) -> dict[str, Any]:
     """Lays a provider's table over the preset that it names, is named after, or has the address of."""
-    where, chosen = f"providers.{name}", table.get("preset") or _implied_preset(name, table)
+    where = f"providers.{name}"
+    _refuse_two_logins(where, table)
+    chosen = table.get("preset") or _implied_preset(name, table)
     if chosen is None:
-        return _with_address(where, {}, table)
+        return _with_address(where, {}, table, default_region)
     if not isinstance(chosen, str) or chosen not in presets():
         raise ConfigError(f"{where}.preset: {chosen!r} is unknown; use one of {', '.join(presets())}")
     defaults = dict(presets()[chosen])
     defaults.pop("self_hosted", None)
     key_variable = defaults.pop("key_variable", None)
-    if key_variable and not table.keys() & _OTHER_ACCESS:
+    if key_variable and not table.keys() & _ACCESS_SETTINGS:
         raise ConfigError(f'{where}.api_key_env: missing; add api_key_env = "{key_variable}"')
-    return _with_address(where, defaults, table) | {"preset": chosen}
+    return _with_address(where, defaults, table, default_region) | {"preset": chosen}
 
 
 def _implied_preset(name: str, table: Mapping[str, Any]) -> str | None:
@@ -48,13 +50,14 @@ def _implied_preset(name: str, table: Mapping[str, Any]) -> str | None:
     return next((key for key, each in presets().items() if (each["format"], each.get("base_url")) == address), None)
 
 
-def _with_address(where: str, defaults: Mapping[str, Any], table: Mapping[str, Any]) -> dict[str, Any]:
+def _with_address(
+    where: str, defaults: Mapping[str, Any], table: Mapping[str, Any], default_region: str | None
+) -> dict[str, Any]:
     """Lays `table` over `defaults`, and fills the region or location into the preset's address."""
-    _refuse_two_logins(where, table)
     settings = {**defaults, **table}
     preset_address = "" if "base_url" in table else defaults.get("base_url", "")
     if settings.get("aws_auth") or "{region}" in preset_address:
-        region = settings.get("region") or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        region = settings.get("region") or default_region
         settings["region"] = _checked_region(f"{where}.region", region, 'set region = "us-east-1", or $AWS_REGION')
     if "{region}" in preset_address:
         settings["base_url"] = preset_address.format(region=settings["region"])
@@ -73,6 +76,6 @@ def _checked_region(where: str, place: Any, advice: str) -> str:
 
 
 def _refuse_two_logins(where: str, table: Mapping[str, Any]) -> None:
-    given = [name for name in ("aws_auth", "azure_auth", "google_auth", "api_key_env") if table.get(name)]
-    if len(given) > 1 and given[0] != "google_auth":  # `google_auth` is allowed beside a key, and wins
+    given = [name for name in _LOGINS if table.get(name)]
+    if len(given) > 1:
         raise ConfigError(f"{where}.{given[0]}: {given[1]} is set too; keep one of them")

@@ -1,5 +1,7 @@
 """Reads the values of a configuration: TOML tables as typed structs, and variables. Errors name the key and the fix."""
 
+import difflib
+import os
 import re
 from collections.abc import Collection, Mapping
 from io import StringIO
@@ -44,9 +46,7 @@ def refuse_unknown(table: Mapping[str, Any], known: Collection[str], prefix: str
 
 
 def nearest(word: str, known: Collection[str], otherwise: str = "use") -> str:
-    from difflib import get_close_matches  # only a mistake needs it
-
-    near = get_close_matches(word, known, 1)
+    near = difflib.get_close_matches(word, known, 1)
     return f"did you mean {near[0]}?" if near else f"{otherwise} one of {', '.join(known)}"
 
 
@@ -64,8 +64,10 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ConfigError(f"cannot be read ({error.strerror}); check the path") from None
-    except ValueError:
+    except UnicodeDecodeError:
         raise ConfigError("is not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise ConfigError(f"cannot be read ({error}); check the path") from None
 
 
 def _in_toml_words(types: re.Match[str]) -> str:
@@ -77,7 +79,8 @@ def _from_file(server: Server, folder: Path) -> Mapping[str, str | None]:
         return {}
     from dotenv import dotenv_values
 
+    path = folder / os.path.expanduser(server.env_file)  # noqa: PTH111 (Path raises for an unknown user)
     try:
-        return dotenv_values(stream=StringIO(read_text(folder / Path(server.env_file).expanduser())))
+        return dotenv_values(stream=StringIO(read_text(path)))
     except ConfigError as error:
         raise ConfigError(f"server.env_file: {server.env_file} {error}") from None

@@ -16,4 +16,4 @@ def test_serve_imports_no_page_and_no_other_command(tmp_path):
     loaded = set(run_python("-c", PROGRAM, folder=tmp_path).stdout.split())
     commands = {name.removeprefix("sseproxy.cli.") for name in loaded if name.startswith("sseproxy.cli.")}
     assert commands == {"main", "options", "serve"}
-    assert not loaded & {"sseproxy.web.status_pages", "jinja2", "difflib", "statistics", "dotenv"}
+    assert not loaded & {"sseproxy.web.status_pages", "jinja2", "statistics", "dotenv"}

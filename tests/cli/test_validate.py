@@ -63,6 +63,19 @@ def test_every_slip_is_listed_and_file_only_needs_no_variable(validate):
     assert validate('providers.groq.api_key_env = "UNSET"', "--file-only").exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ('server.ledger_password_env = "UNSET"', "UNSET is not set"),
+        ('server = {ledger_password_env = "A_KEY", env_file = "none.env"}', "none.env cannot be read"),
+        ("providers.bedrock.aws_auth = true", "region: missing"),
+    ],
+)
+def test_file_only_leaves_out_what_a_variable_gives(validate, settings, message):
+    assert validate(settings, "--file-only").exit_code == 0
+    assert message in validate(settings).stderr
+
+
 def test_every_presets_vendor_has_list_prices(validate):
     lines = [f'providers.{name} = {{api_key_env = "A_KEY", base_url = "http://127.0.0.1:1"}}' for name in presets()]
     assert validate("\n".join(lines), "--file-only").stderr == ""

@@ -55,6 +55,8 @@ def test_a_file_from_a_windows_editor_is_the_same(load):
         (LOCAL + f'api_key_env = "{SECRET}"', "api_key_env: must name an environment variable"),
         (LOCAL + 'api_key_env = ["A_KEY", "UNSET"]', "providers.local.api_key_env: UNSET is not set; export it"),
         (LOCAL + 'headers = {a = "b\\nc: d"}', "providers.local.headers: 'a' needs"),
+        (LOCAL + 'headers_env = {"a b" = "A_KEY"}', "providers.local.headers_env: 'a b' is not"),
+        (LOCAL + f'key_header = "Bearer {SECRET}"', "providers.local.key_header: write a header's name"),
         (LOCAL + 'preset = "opnai"', "providers.local.preset: 'opnai' is unknown"),
         ("[providers.deepseek]", 'providers.deepseek.api_key_env: missing; add api_key_env = "DEEPSEEK_API_KEY"'),
         (LOCAL + '[models]\nfast = ["other/m"]', "models.fast: write 'other/m' as provider/model, with one of local"),
@@ -73,6 +75,11 @@ def test_a_mistake_is_one_line_with_the_file_the_key_and_the_fix(load, text, mes
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"none\.toml: cannot be read"):
         Config.from_file(tmp_path / "none.toml")
+
+
+def test_a_path_is_not_taken_for_the_tables():
+    with pytest.raises(ConfigError, match="must be a dict, not str"):
+        Config.from_dict("sseproxy.toml")
 
 
 def test_a_key_is_checked_and_never_shown(load, monkeypatch):

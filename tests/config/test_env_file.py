@@ -62,6 +62,20 @@ def test_commands_find_the_ledgers_password_there_and_need_no_other_secret(path)
     assert outline(str(path)).secrets == {"PASSWORD": "made-up"}
 
 
+@pytest.mark.parametrize("name", ["~nobody-of-this-name/.env", "a\0b"])
+def test_an_impossible_path_is_named(name):
+    with pytest.raises(ConfigError, match=r"server\.env_file: .* cannot be read"):
+        Config.from_dict({"server": {"env_file": name}, "providers": {"ollama": {}}})
+
+
+@pytest.mark.parametrize("variable", ["AWS_REGION", "AWS_DEFAULT_REGION"])
+def test_the_region_may_come_from_the_file_and_commands_need_none(path, variable):
+    path.write_text('server.env_file = ".env"\nproviders.bedrock.aws_auth = true')
+    assert list(outline(str(path)).providers) == ["bedrock"]
+    path.with_name(".env").write_text(f"{variable}=eu-west-3")
+    assert Config.from_file(path).providers["bedrock"].base_url == "https://bedrock-runtime.eu-west-3.amazonaws.com"
+
+
 def test_under_serve_libraries_see_the_file_too(provider, serve, tmp_path):
     (tmp_path / ".env").write_text(f"http_proxy={provider.url}")
     table = {"format": "openai", "base_url": "http://provider.invalid/v1"}

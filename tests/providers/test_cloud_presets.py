@@ -42,6 +42,7 @@ def test_the_region_may_come_from_the_usual_variable(monkeypatch):
         ("bedrock", {"aws_auth": True}, "providers.bedrock.region: missing"),
         ("own", {"format": "converse", "base_url": "https://own.invalid", "aws_auth": True}, "region: missing"),
         ("bedrock", AWS | {"region": "own.invalid/"}, "is not a region's name"),
+        ("vertex", VERTEX | {"api_key_env": "A_KEY"}, "google_auth: api_key_env is set too"),
         ("vertex", VERTEX | {"location": "own.invalid/"}, "providers.vertex.location"),
         ("bedrock", AWS | {"api_key_env": "KEY"}, "keep one of them"),
         ("bedrock", {"region": "eu-west-1"}, "AWS_BEARER_TOKEN_BEDROCK"),
