@@ -20,8 +20,8 @@ TASKS = {  # Google's name for what a vector is for, by Cohere's
 }
 
 
-class Wanted(ABC):
-    """One vector for each of `texts`, in order. Making one raises if the request cannot be translated."""
+class EmbeddingRequest(ABC):
+    """A client asks for one vector for each of `texts`. Making one raises if the request cannot be translated."""
 
     texts: list[str]
     dimensions: int | None
@@ -38,7 +38,7 @@ class Wanted(ABC):
     def answer(self, vectors: list[Raw], tokens: int) -> Json: ...
 
 
-class OpenAIWanted(Wanted):
+class OpenAIRequest(EmbeddingRequest):
     _KNOWN = ("model", "input", "dimensions", "encoding_format", "task_type", "input_type", "stream")
 
     def __init__(self, asked: ClientRequest) -> None:
@@ -64,7 +64,7 @@ class OpenAIWanted(Wanted):
         return {"object": "list", "data": data, "model": self.asked.model, "usage": usage}
 
 
-class GeminiWanted(Wanted):
+class GeminiRequest(EmbeddingRequest):
     _KNOWN = ("model", "content", "outputDimensionality", "taskType")
 
     def __init__(self, asked: ClientRequest) -> None:
@@ -75,16 +75,17 @@ class GeminiWanted(Wanted):
             raise bad_request("requests", "must be a list of at least one request.")
         requests = list(map(_flattened, given))
         self.texts = [_content_text(each.get("content")) for each in requests]
-        settings = {
-            (_dimensions(r, "outputDimensionality"), value_of(r, "taskType", str, "a string")) for r in requests
-        }
-        if len({dimensions for dimensions, _ in settings}) > 1:
+        dimensions = {_dimensions(each, "outputDimensionality") for each in requests}
+        if len(dimensions) > 1:
             raise bad_request("outputDimensionality", "must be the same in every request of a batch.")
-        self.dropped = list({name: None for each in requests for name in each if name not in self._KNOWN})
-        self.dimensions, self.task = settings.pop()
-        if settings:
+        self.dimensions = dimensions.pop()
+        self.dropped = list(dict.fromkeys(name for each in requests for name in each if name not in self._KNOWN))
+        tasks = {value_of(each, "taskType", str, "a string") for each in requests}
+        if len(tasks) > 1:
             self.task = None
             self.dropped.append("task type")
+        else:
+            self.task = tasks.pop()
 
     def answer(self, vectors: list[Raw], tokens: int) -> Json:
         embeddings = [{"values": each} for each in vectors]
@@ -92,7 +93,10 @@ class GeminiWanted(Wanted):
         return answer | present(usageMetadata={"promptTokenCount": tokens} if tokens else None)
 
 
-WANTED: dict[str | None, type[Wanted]] = {"openai": OpenAIWanted, "gemini": GeminiWanted}  # by `Wire.embeddings`
+REQUESTS: dict[str | None, type[EmbeddingRequest]] = {
+    "openai": OpenAIRequest,
+    "gemini": GeminiRequest,
+}  # by `Wire.embeddings`
 
 
 def as_base64(vector: list[float]) -> str:
@@ -142,13 +146,14 @@ def _content_text(content: Any) -> str:
 
 
 class Embedder(ABC):
+    """Writes one provider's request for a batch of texts, and reads its reply."""
+
     max_texts: ClassVar[int] = 1  # in one call
     max_bytes: ClassVar[float] = inf  # of those texts: the provider's limit in tokens, at two bytes a token
     verb: ClassVar[str] = ""  # in Google's paths
-    takes_task: ClassVar[bool] = True
 
-    def __init__(self, model: str, wanted: Wanted) -> None:
-        self.model, self.dimensions, self.task = model, wanted.dimensions, wanted.task
+    def __init__(self, model: str, request: EmbeddingRequest) -> None:
+        self.model, self.dimensions, self.task = model, request.dimensions, request.task
 
     @abstractmethod
     def body(self, texts: list[str]) -> Json: ...
@@ -160,9 +165,12 @@ class Embedder(ABC):
     def tokens(self, reply: Json) -> int:
         return 0
 
+    def takes(self, task: str) -> bool:
+        return False
+
 
 class OpenAI(Embedder):
-    max_texts, max_bytes, takes_task = 2048, 600_000, False
+    max_texts, max_bytes = 2048, 600_000
 
     def body(self, texts: list[str]) -> Json:
         return present(model=self.model, input=texts, dimensions=self.dimensions)
@@ -180,9 +188,9 @@ class Gemini(Embedder):
     max_texts, verb = 100, "batchEmbedContents"
 
     def body(self, texts: list[str]) -> Json:
-        return {"requests": list(map(self.request, texts))}  # the parts of one request would become one vector
+        return {"requests": list(map(self.entry, texts))}  # the parts of one request would become one vector
 
-    def request(self, text: str) -> Json:
+    def entry(self, text: str) -> Json:
         model = f"models/{self.model.removeprefix('models/')}"
         return {"model": model, "content": {"parts": [{"text": text}]}, **self.settings()}
 
@@ -195,9 +203,12 @@ class Gemini(Embedder):
     def tokens(self, reply: Json) -> int:
         return count(reply.get("usageMetadata"), "promptTokenCount")
 
+    def takes(self, task: str) -> bool:
+        return True
+
 
 class VertexBatch(Gemini):
-    def request(self, text: str) -> Json:
+    def entry(self, text: str) -> Json:
         return present(content={"parts": [{"text": text}]}, embedContentConfig=self.settings() or None)
 
 
@@ -205,7 +216,7 @@ class VertexSingle(VertexBatch):
     max_texts, verb = 1, "embedContent"
 
     def body(self, texts: list[str]) -> Json:
-        return self.request(texts[0])
+        return self.entry(texts[0])
 
     def vectors(self, reply: Json) -> list[Any]:
         return [reply["embedding"]["values"]]
@@ -224,10 +235,11 @@ class VertexPredict(Embedder):
     def tokens(self, reply: Json) -> int:
         return sum(count(each["embeddings"].get("statistics"), "token_count") for each in reply["predictions"])
 
+    def takes(self, task: str) -> bool:
+        return True
+
 
 class Titan(Embedder):
-    takes_task = False
-
     def body(self, texts: list[str]) -> Json:
         return present(inputText=texts[0], dimensions=self.dimensions)
 
@@ -249,6 +261,9 @@ class Cohere(Embedder):
         found = reply["embeddings"]
         return list(found["float"] if isinstance(found, dict) else found)
 
+    def takes(self, task: str) -> bool:
+        return task in TASKS.values()
+
 
 class Nova(Embedder):
     _PURPOSES = {"RETRIEVAL_QUERY": "GENERIC_RETRIEVAL", "CLASSIFICATION": "CLASSIFICATION", "CLUSTERING": "CLUSTERING"}
@@ -264,8 +279,11 @@ class Nova(Embedder):
     def vectors(self, reply: Json) -> list[Any]:
         return [each["embedding"] for each in reply["embeddings"]]
 
+    def takes(self, task: str) -> bool:
+        return task in TASKS.values()
 
-_EMBEDDERS: dict[str, dict[str, type[Embedder]]] = {  # by format, and then by the first part that a model's id has
+
+_EMBEDDERS: dict[str, dict[str, type[Embedder]]] = {  # by format, and then by the first of these words in a model's id
     "openai": {"": OpenAI},
     "responses": {"": OpenAI},
     "gemini": {"": Gemini},
@@ -274,8 +292,8 @@ _EMBEDDERS: dict[str, dict[str, type[Embedder]]] = {  # by format, and then by t
 }
 
 
-def embedder_for(format: str, model: str, wanted: Wanted) -> Embedder | None:
+def embedder_for(format: str, model: str, request: EmbeddingRequest) -> Embedder | None:
     kind = next((kind for mark, kind in _EMBEDDERS.get(format, {}).items() if mark in model), None)
-    if kind is VertexBatch and len(wanted.texts) == 1:  # as Google's SDK does
+    if kind is VertexBatch and len(request.texts) == 1:  # as Google's SDK does
         kind = VertexSingle
-    return kind(model, wanted) if kind else None
+    return kind(model, request) if kind else None

@@ -16,7 +16,7 @@ from sseproxy.formats.interfaces import Classifier, ClientRequest, Format, Signa
 from sseproxy.formats.sequencer import MISSHAPEN
 from sseproxy.framing.frame import Frame, Shape
 from sseproxy.gate.converters import BodyForwarder, Converter, ReplyPlan
-from sseproxy.operations.embedders import WANTED, Embedder, Wanted, as_base64, embedder_for
+from sseproxy.operations.embedders import REQUESTS, Embedder, EmbeddingRequest, as_base64, embedder_for
 from sseproxy.operations.operation import Batches, Operation
 from sseproxy.operations.tariffs import PromptOnly
 from sseproxy.providers.endpoints import Endpoint, without_region
@@ -25,15 +25,14 @@ _TOKENS_HEADER = "x-amzn-bedrock-input-token-count"
 
 
 class TranslatedEmbeddings(Batches):
-    def __init__(self, url: str, wanted: Wanted, embedder: Embedder, endpoint: Endpoint) -> None:
-        batches = list(_split(wanted.texts, embedder))
+    def __init__(self, url: str, request: EmbeddingRequest, embedder: Embedder, endpoint: Endpoint) -> None:
+        batches = list(_split(request.texts, embedder))
         bodies = [dumps(without(embedder.body(texts), *endpoint.provider.drop_fields)) for texts in batches]
-        super().__init__(
-            url, bodies, wanted.dropped + (["task type"] if wanted.task and not embedder.takes_task else [])
-        )
-        self._wanted, self._embedder, self._wire = wanted, embedder, endpoint.format.wire
-        self._counts = map(len, batches)
-        self._width = wanted.dimensions
+        loses_task = request.task and not embedder.takes(request.task)
+        super().__init__(url, bodies, [*request.dropped, "task type"] if loses_task else request.dropped)
+        self._request, self._embedder, self._wire = request, embedder, endpoint.format.wire
+        self._counts = map(len, batches)  # how many vectors each reply must have
+        self._width = request.dimensions
         self._vectors: list[msgspec.Raw] = []  # as the client gets them, which takes far less room than floats
         self._tokens = 0
 
@@ -53,7 +52,7 @@ class TranslatedEmbeddings(Batches):
             raise bad_answer("sent embeddings that are cut short or not in its format") from None
 
     def answer(self) -> bytes:
-        return dumps(self._wanted.answer(self._vectors, self._tokens))
+        return dumps(self._request.answer(self._vectors, self._tokens))
 
     def _keep(self, values: Any) -> None:
         vector = msgspec.convert(values, list[float])
@@ -62,7 +61,7 @@ class TranslatedEmbeddings(Batches):
         self._width = self._width or len(vector)
         if len(vector) != self._width:
             raise bad_answer(f"sent an embedding of {len(vector)} dimensions, where {self._width} were expected")
-        self._vectors.append(encoded := msgspec.Raw(self._wanted.encoded(vector)))
+        self._vectors.append(encoded := msgspec.Raw(self._request.encoded(vector)))
         self.size += len(encoded)
 
 
@@ -90,20 +89,20 @@ class Embed(Operation):
         if client.wire.embeddings == upstream.wire.embeddings:
             return None
         try:
-            wanted = WANTED[client.wire.embeddings](asked)
+            request = REQUESTS[client.wire.embeddings](asked)
         except RecursionError:
             raise bad_request("body", "is nested too deeply.") from None
-        embedder = embedder_for(upstream.wire.name, endpoint.model, wanted)
+        embedder = embedder_for(upstream.wire.name, endpoint.model, request)
         if not (embedder and (url := endpoint.url(replace(asked, route={"verb": embedder.verb}), stream=False))):
             raise self.unsupported(upstream)
-        return TranslatedEmbeddings(url, wanted, embedder, endpoint)
+        return TranslatedEmbeddings(url, request, embedder, endpoint)
 
     def unsupported(self, upstream: Format) -> CallerError:
         return CallerError(400, f"No embeddings are known for this model in the format {upstream.wire.name}.")
 
     def classifier(self, plan: ReplyPlan) -> Classifier:
         is_translated = plan.client.wire.embeddings != plan.upstream.wire.embeddings
-        return _Gathered(1) if is_translated else super().classifier(plan)
+        return _TranslatedClassifier(1) if is_translated else super().classifier(plan)
 
     def converter(self, plan: ReplyPlan, shape: Shape) -> type[Converter]:
         return _Base64Forwarder if plain(plan.asked.fields.get("encoding_format")) == "base64" else BodyForwarder
@@ -125,7 +124,7 @@ class _Base64Forwarder(BodyForwarder):
         return dumps(data) if in_floats else super().end(frame, data)
 
 
-class _Gathered(Classifier):
+class _TranslatedClassifier(Classifier):
     """Reads the gateway's own answer, whose vectors have been checked."""
 
     def frame(self, data: Json) -> Signal:

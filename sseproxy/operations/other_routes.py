@@ -92,7 +92,7 @@ class _AudioForwarder(Converter):
 
 
 class _TextForwarder(Converter):
-    """It is held until it is whole, so that a cut one can still be an HTTP error."""
+    """Holds a plain-text answer until it is whole, so that a cut one can still be an HTTP error."""
 
     def __init__(self, plan: ReplyPlan, classifier: Classifier, writer: Writer) -> None:
         super().__init__(plan, classifier, writer)

@@ -99,6 +99,22 @@ def test_the_purpose_is_passed_on(start, cloud):
     assert cloud.calls[1].json["input_type"] == "search_query"
 
 
+@pytest.mark.parametrize(
+    ("model", "task", "dropped"),
+    [
+        (COHERE, "CLUSTERING", []),
+        (COHERE, "SEMANTIC_SIMILARITY", ["task type"]),
+        (NOVA, "RETRIEVAL_DOCUMENT", []),
+        (NOVA, "SEMANTIC_SIMILARITY", ["task type"]),
+        (TITAN, "CLUSTERING", ["task type"]),
+    ],
+)
+def test_a_purpose_that_the_model_lacks_is_recorded_as_dropped(start, model, task, dropped):
+    gateway = start()
+    assert post(gateway, f"converse/{model}", task_type=task).json["data"]
+    assert gateway.record().dropped == dropped
+
+
 def test_googles_sdk_reaches_an_openai_provider(start, cloud):
     gateway, config = start({"e": ["openai/e"]}), {"output_dimensionality": 2, "task_type": "CLUSTERING"}
     with genai.Client(api_key="none", http_options={"base_url": gateway.url}) as client:
