@@ -10,16 +10,14 @@ import click
 @click.option("--output", is_flag=True, help="Print only the bytes that the client would get.")
 def replay(path: Path, output: bool) -> None:
     """Run a captured request through the gate again, offline."""
-    from sseproxy.cli.rerun import load, report, rerun  # it loads requests, which `--help` should not
+    from sseproxy.cli.rerun import client_bytes, load, report  # it loads requests, which `--help` should not
 
     try:
         capture = load(path)
-        if not output:
-            click.echo("\n".join(map(_printable, report(capture))))
-        elif capture.calls and capture.calls[-1].status:
-            click.echo(rerun(capture, capture.calls[-1])[1], nl=False)
+        if output:
+            click.echo(client_bytes(capture), nl=False)
         else:
-            raise ValueError("no provider answered")
+            click.echo("\n".join(map(_printable, report(capture))))
     except (OSError, ValueError) as error:
         raise click.ClickException(_printable(f"{path} cannot be replayed: {error}")) from None
 

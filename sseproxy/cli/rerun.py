@@ -26,6 +26,8 @@ from sseproxy.translate.bodies import Translation
 from sseproxy.translate.demands import Demands
 from sseproxy.upstream.reader import reader_holding
 
+_REPLAYED = ("generate", "count", "embed")
+
 
 def load(path: Path) -> CaptureFile:
     """Raises ValueError with the cause."""
@@ -41,15 +43,25 @@ def load(path: Path) -> CaptureFile:
     except msgspec.ValidationError as error:
         raise ValueError(f"it is damaged ({error})") from None
     unknown = {call.format for call in capture.calls} - PROVIDER_FORMATS.keys()
-    if unknown := unknown | ({capture.record.client_format} - FORMATS.keys()):
+    unknown |= {capture.record.client_format} - FORMATS.keys()
+    if unknown:
         raise ValueError(f"it holds the unknown format {unknown.pop()!r}")
     if capture.record.operation not in OPERATIONS:
         raise ValueError(f"it holds the unknown operation {capture.record.operation!r}")
     return capture
 
 
-def rerun(capture: CaptureFile, call: CapturedCall) -> tuple[Record, bytes]:
-    """What one call's reply would give the client now."""
+def client_bytes(capture: CaptureFile) -> bytes:
+    """Returns what the last call's reply would give the client now, or raises ValueError with the cause."""
+    if not (capture.calls and capture.calls[-1].status):
+        raise ValueError("no provider answered")
+    if capture.record.operation not in _REPLAYED:
+        raise ValueError(f"a request for {capture.record.operation} is not replayed; the capture has its bytes")
+    _, output = _rerun(capture, capture.calls[-1])
+    return output
+
+
+def _rerun(capture: CaptureFile, call: CapturedCall) -> tuple[Record, bytes]:
     original = capture.record
     client, upstream = FORMATS[original.client_format], PROVIDER_FORMATS[call.format]
     offline = Call(id=original.id, started_at=original.started_at, client=client, server=Server())
@@ -68,8 +80,15 @@ def rerun(capture: CaptureFile, call: CapturedCall) -> tuple[Record, bytes]:
         offline = offline.asking(msgspec.structs.replace(asked, fields=fields_of(capture.client_in.data, "body")))
         to = Destination(model=asked.model, quirks=Quirks(), issuer=call.issuer)
         translation = OPERATIONS[asked.operation].body(offline.asked, client, upstream, to)
-    details = {"asked_stream": call.asked_stream, "issuer": call.issuer, "editors": translation.editors}
-    plan = reply_plan(offline.asked, client, upstream, offline.server, **details)
+    plan = reply_plan(
+        offline.asked,
+        client,
+        upstream,
+        offline.server,
+        asked_stream=call.asked_stream,
+        issuer=call.issuer,
+        editors=translation.editors,
+    )
     if offline.operation.can_resume:
         plan = judged(plan, Demands(offline.asked.fields, client), text_calls="text_became_call" in original.repairs)
     reader = reader_holding(call.provider_in.data, call.status or 200)
@@ -77,9 +96,6 @@ def rerun(capture: CaptureFile, call: CapturedCall) -> tuple[Record, bytes]:
     output = b"".join(reply.writes)
     assert reply.record
     return reply.record, output
-
-
-REPLAYED = ("generate", "count", "embed")
 
 
 def report(capture: CaptureFile) -> Iterator[str]:
@@ -100,10 +116,10 @@ def report(capture: CaptureFile) -> Iterator[str]:
 
 
 def _findings(capture: CaptureFile, call: CapturedCall) -> Iterator[str]:
-    if capture.record.operation not in REPLAYED:
+    if capture.record.operation not in _REPLAYED:
         yield f"A request for {capture.record.operation} is not replayed; the capture has its bytes."
         return
-    record, output = rerun(capture, call)
+    record, output = _rerun(capture, call)
     yield f"Now: {_outcome(record)}"
     yield from (f"{repair}: {REPAIRS[repair]}" for repair in record.repairs)
     if record.dropped:

@@ -163,6 +163,14 @@ def test_a_refused_request_has_nothing_to_replay_and_its_text_is_not_obeyed(capt
     assert "no provider answered" in replay(path, "--output").stderr
 
 
+def test_an_operation_that_is_not_replayed_has_no_output(tmp_path):
+    path = tmp_path / "speech.json"
+    path.write_text(VERSION_1.read_text().replace('"generate"', '"speech"'))
+    result = replay(path, "--output")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "a request for speech is not replayed" in result.stderr
+
+
 def test_a_version_1_capture_opens():
     assert "terminator_added" in replay(VERSION_1).stdout
     output = replay(VERSION_1, "--output").stdout
