@@ -83,7 +83,7 @@ class SSEProxy:
 
     @property
     def gateway(self) -> Gateway:
-        """The current app's."""
+        """The current app's gateway."""
         if _current_app() not in self._configs:
             raise RuntimeError("the current app is not registered with this SSEProxy; call init_app(app) first")
         gateway: Gateway = current_app.extensions["sseproxy"]
@@ -100,7 +100,8 @@ class SSEProxy:
     ) -> direct.Result:
         """As `Gateway.call`. In a view, it is for the user that `identify` gives, and refused if there is none."""
         view = _current_request() if has_request_context() else None
-        respond, mount = self.gateway._respond, self._api_prefix() if view and not wait else ""
+        respond = self.gateway._respond
+        mount = self._api_prefix() if view and not wait else ""  # for the address in a 202
         return direct.call(respond, self._owner(user), body, format=format, key=key, wait=wait, view=view, mount=mount)
 
     def transport(self, user: User | None = None) -> "httpx2.BaseTransport":
@@ -124,15 +125,16 @@ class SSEProxy:
         """A gateway takes its hooks when it is made, so an app that came first gets a new one."""
         self._hooks[name] = function
         for app, config in self._configs.items():
-            before, app.extensions["sseproxy"] = app.extensions["sseproxy"], self._new_gateway(app, config)
+            before = app.extensions["sseproxy"]
+            app.extensions["sseproxy"] = self._new_gateway(app, config)
             before.close()
         return function
 
     def _new_gateway(self, app: Flask, config: Config) -> Gateway:
-        hooks: dict[str, Any] = {
-            name: partial(_in_callers_context if name in ("identify", "on_request") else _in_new_context, app, hook)
-            for name, hook in self._hooks.items()
-        }
+        hooks: dict[str, Any] = {}
+        for name, hook in self._hooks.items():
+            in_context = _in_callers_context if name in ("identify", "on_request") else _in_new_context
+            hooks[name] = partial(in_context, app, hook)
         return Gateway(config, **hooks)
 
     def _blueprint(self, name: str, serves: tuple[Who, ...], rules: list[str]) -> Blueprint:
@@ -168,12 +170,11 @@ def _with_stores(config: Config, folder: Path) -> Config:
     """The stores are on by default, since an app's workers must share each user's spend and answers."""
     server = config.server.as_program()
     if server.ledger is True:
+        folder.mkdir(parents=True, exist_ok=True)
         server = replace(server, ledger=str(folder / DEFAULT_LEDGER))
     elif server.stored_responses is True and not server.ledger:
+        folder.mkdir(parents=True, exist_ok=True)
         server = replace(server, stored_responses=str(folder / DEFAULT_FILE))
-    else:
-        return dataclasses.replace(config, server=server)
-    folder.mkdir(parents=True, exist_ok=True)
     return dataclasses.replace(config, server=server)
 
 

@@ -61,15 +61,15 @@ class FakeProvider:
     """
 
     def __init__(self, format: str = "openai", *, repeat: bool = False) -> None:
-        if format not in _BASE_PATHS:
-            raise ValueError(f"{format!r} is not a format; use one of {', '.join(_BASE_PATHS)}")
         self.requests: list[dict[str, Any]] = []  # the bodies; Gemini's hold `model` and `stream` too
         self.hang_ups = 0  # calls whose caller left during a pause
-        self._format, self._repeat = format, repeat
+        self._format, self._repeat = _checked_format(format), repeat
         self._script: deque[Turn] = deque()
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_closed = False
         self._server = ExitStack()
-        self.url = f"http://127.0.0.1:{self._server.enter_context(serving(Request.application(self._respond)))}"
+        port = self._server.enter_context(serving(Request.application(self._respond)))
+        self.url = f"http://127.0.0.1:{port}"
 
     def says(self, *steps: Step, pace: float = 0) -> Self:
         """A whole answer. Each text is one piece, a number is a pause in seconds, and an event a pause until it is set.
@@ -95,7 +95,7 @@ class FakeProvider:
 
     def table(self, format: str | None = None) -> dict[str, Any]:
         """Its entry under `[providers]`, for a configuration of your own."""
-        format = format or self._format
+        format = _checked_format(format or self._format)
         return {"format": format, "base_url": self.url + _BASE_PATHS[format]}
 
     def config(self, **tables: Mapping[str, Any]) -> Config:
@@ -164,9 +164,11 @@ class FakeProvider:
                 return
 
     def _wait(self, pause: Pause, request: Request) -> bool:
-        """Says whether there is still somebody to answer."""
-        over, seconds = (pause, inf) if isinstance(pause, threading.Event) else (threading.Event(), pause)
-        until = time.monotonic() + seconds
+        """Waits out the pause, and says whether there is still somebody to answer."""
+        if isinstance(pause, threading.Event):
+            over, until = pause, inf
+        else:
+            over, until = threading.Event(), time.monotonic() + pause
         while (left := until - time.monotonic()) > 0 and not over.wait(min(left, 0.02)):
             if self._is_closed:
                 return False
@@ -175,6 +177,12 @@ class FakeProvider:
                     self.hang_ups += 1
                 return False
         return True
+
+
+def _checked_format(format: str) -> str:
+    if format not in _BASE_PATHS:
+        raise ValueError(f"{format!r} is not a format; use one of {', '.join(_BASE_PATHS)}")
+    return format
 
 
 def _paced(steps: tuple[Step, ...], pace: float) -> tuple[Step, ...]:

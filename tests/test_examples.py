@@ -14,7 +14,7 @@ import pytest
 from google.genai import errors
 
 from sseproxy import Config
-from sseproxy.cli.demo.provider import PIECES, TEXT
+from sseproxy.cli.demo.provider import PIECES
 from tests.support import answers
 from tests.support.client import ask, send
 from tests.support.environment import PATIENCE, ROOT, free_port, made_up_key, wait_for
@@ -26,6 +26,7 @@ from tests.support.serve import Served, run_python, run_sseproxy
 EXAMPLES = ROOT / "examples"
 KEY = made_up_key("TEAM_KEY")
 NGINX = shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+TEXT = "".join(PIECES)
 SCRIPTS = {
     "openai_chat.py": openai.APIError,
     "openai_responses.py": openai.APIError,

@@ -36,7 +36,7 @@ _SETTINGS = (
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def _with(options: tuple[Callable[[Command], Command], ...]) -> Callable[[Command], Command]:
+def _with_options(options: tuple[Callable[[Command], Command], ...]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -52,7 +52,7 @@ def keys() -> None:
 
 @keys.command()
 @click.argument("name")
-@_with(_SETTINGS)
+@_with_options(_SETTINGS)
 @config_option
 def add(name: str, path: str | None, **flags: Any) -> None:
     """Make a key, and print it. Only its hash is stored."""
@@ -64,7 +64,7 @@ def add(name: str, path: str | None, **flags: Any) -> None:
 
 @keys.command("set")
 @click.argument("name")
-@_with(_SETTINGS)
+@_with_options(_SETTINGS)
 @config_option
 def set_key(name: str, path: str | None, **flags: Any) -> None:
     """Change a key's settings. The value `none` removes a limit, and settings that are not given stay."""
@@ -105,10 +105,11 @@ def list_keys(path: str | None, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(entries, indent=2))
         return
-    rows = [
-        (each["name"], each["state"], (each["created"] or "[keys]")[:10], _given({n: each[n] for n in KEY_SETTINGS}))
-        for each in entries
-    ]
+    rows = []
+    for entry in entries:
+        added = entry["created"][:10] if entry["created"] else "[keys]"
+        settings = {name: entry[name] for name in KEY_SETTINGS}
+        rows.append((entry["name"], entry["state"], added, _described(settings)))
     click.echo(_table(("name", "state", "added", "settings"), rows) or "There are no keys. `keys add NAME` makes one.")
 
 
@@ -119,7 +120,7 @@ def teams() -> None:
 
 @teams.command("set")
 @click.argument("name")
-@_with(_LIMITS)
+@_with_options(_LIMITS)
 @config_option
 def set_team(name: str, path: str | None, **flags: Any) -> None:
     """Add a team, or change it. The value `none` removes a limit, and limits that are not given stay."""
@@ -146,7 +147,7 @@ def list_teams(path: str | None, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([{"name": name, **limits} for name, limits in found.items()], indent=2))
         return
-    rows = [(name, _given(limits)) for name, limits in found.items()]
+    rows = [(name, _described(limits)) for name, limits in found.items()]
     click.echo(_table(("name", "limits"), rows) or "There are no teams. `teams set NAME` makes one.")
 
 
@@ -192,12 +193,13 @@ def _warn(manager: KeyManager, key: Key) -> None:
         click.echo(f"Warning: {warning}", err=True)
 
 
-def _given(settings: Mapping[str, Any]) -> str:
+def _described(settings: Mapping[str, Any]) -> str:
     return as_words({name: each for name, each in settings.items() if each is not None and each is not False}) or "-"
 
 
 def _table(headings: tuple[str, ...], rows: list[Any]) -> str:
-    """Empty if there are no rows."""
-    lines = [headings, *rows] if rows else []
+    if not rows:
+        return ""
+    lines = [headings, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -4,7 +4,8 @@ import dataclasses
 import os
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
@@ -47,6 +48,7 @@ def serve(
     **flags: Any,
 ) -> None:
     """Run the gateway, from a configuration file or for one provider."""
+    # These load Werkzeug and requests, which `--help` should not.
     from sseproxy.monitoring.log import take_over
     from sseproxy.web.access import check_host
     from sseproxy.web.program import Program
@@ -58,20 +60,16 @@ def serve(
         raise click.UsageError("Give --provider NAME, or --upstream URL with --format F.")
     path = None if table else config_path(path)
     if not (table or path):
-        raise click.UsageError(f"Give --config FILE, --provider NAME, or --upstream URL with --format F.{_fitting()}")
-    own, exported = dict(os.environ), set[str]()
+        advice = "Give --config FILE, --provider NAME, or --upstream URL with --format F."
+        raise click.UsageError(advice + _preset_hints())
+    environment = _Environment()
 
     def load() -> Config:
-        config = loading.load(path, own) if path else _from_flags(table)
+        """Runs at the start, and at each reload."""
+        config = loading.load(path, environment.own) if path else _from_flags(table)
         config = dataclasses.replace(config, server=replace(config.server, **present(**flags)))
-        before = dict(os.environ)
-        try:
-            _export(config, own, exported)
+        with environment.exporting(config):
             Program(config)  # some faults show only with the new variables
-        except ConfigError:
-            os.environ.clear()
-            os.environ.update(before)
-            raise
         return config
 
     try:
@@ -79,7 +77,8 @@ def serve(
             from sseproxy.server.launcher import check_system, launch
 
             check_system()
-        check_host(config := load())
+        config = load()
+        check_host(config)
         app = Program(config)
         app.check()
     except ConfigError as error:
@@ -93,7 +92,38 @@ def serve(
         _serve_without_gunicorn(app, config.server.host, config.server.port)
 
 
-def _fitting() -> str:
+class _Environment:
+    """Libraries read the process's environment, so that is where `env_file` must put AWS_PROFILE and the like."""
+
+    def __init__(self) -> None:
+        self.own = dict(os.environ)  # as the process was started
+        self._exported: set[str] = set()
+
+    @contextmanager
+    def exporting(self, config: Config) -> Iterator[None]:
+        """Exports the variables of `env_file`, and takes that back if the block raises a ConfigError."""
+        before = dict(os.environ)
+        try:
+            self._export(config)
+            yield
+        except ConfigError:
+            os.environ.clear()
+            os.environ.update(before)
+            raise
+
+    def _export(self, config: Config) -> None:
+        known = variables(config.server, config.folder, self.own)
+        added = {name: value for name, value in known.items() if not self.own.get(name, "").strip()}
+        for name in self._exported - added.keys():
+            os.environ.pop(name, None)
+        try:
+            os.environ.update(added)
+        except ValueError as error:
+            raise ConfigError(f"server.env_file: {config.server.env_file} cannot be exported ({error})") from None
+        self._exported |= added.keys()
+
+
+def _preset_hints() -> str:
     """Names the presets whose key is set. None is used unasked, since that would spend someone's money."""
     commands: dict[str, str] = {}
     for name, preset in presets().items():
@@ -103,26 +133,12 @@ def _fitting() -> str:
     return "".join(f"\n{variable} is set, which fits: {command}" for variable, command in commands.items())
 
 
-def _export(config: Config, own: dict[str, str], exported: set[str]) -> None:
-    """Libraries read the process's environment, so that is where `env_file` must put AWS_PROFILE and the like."""
-    known = variables(config.server, config.folder, own)
-    added = {name: value for name, value in known.items() if not own.get(name, "").strip()}
-    for name in exported - added.keys():
-        os.environ.pop(name, None)
-    try:
-        os.environ.update(added)
-    except ValueError as error:
-        raise ConfigError(f"server.env_file: {config.server.env_file} has an {error}") from None
-    exported |= added.keys()
-
-
 def _from_flags(table: dict[str, Any]) -> Config:
     preset = presets().get(table.get("preset", ""), {})
     if "base_url" not in preset | table:
         raise ConfigError(f"--provider {table['preset']} has no address of its own; add --upstream URL")
-    return Config.from_dict(
-        {"providers": {table.get("preset", "upstream"): present(api_key_env=preset.get("key_variable")) | table}}
-    )
+    provider = present(api_key_env=preset.get("key_variable")) | table
+    return Config.from_dict({"providers": {table.get("preset", "upstream"): provider}})
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -147,5 +163,6 @@ def _serve_without_gunicorn(app: "Program", host: str, port: int) -> None:
 
 
 def _announce(app: "Program", host: str, port: int) -> None:
-    click.echo(f"sseproxy is listening on http://{f'[{host}]' if ':' in host else host}:{port}", err=True)
+    url_host = f"[{host}]" if ":" in host else host
+    click.echo(f"sseproxy is listening on http://{url_host}:{port}", err=True)
     app.say_what_is_kept()

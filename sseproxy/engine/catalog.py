@@ -64,8 +64,11 @@ class Catalog:
     def _listing(self, provider: str) -> _Listing:
         with self._lock.get():
             listings, now = self._listings.get(), time.monotonic()
-            if (old := listings.get(provider, _Listing())).stale_at <= now:
-                listings[provider] = new = _Listing(old.models, now + RETRY_SECONDS, now + WAIT_SECONDS)
+            old = listings.get(provider, _Listing())
+            if old.stale_at <= now:
+                listings[provider] = new = _Listing(
+                    old.models, stale_at=now + RETRY_SECONDS, wait_until=now + WAIT_SECONDS
+                )
                 threading.Thread(target=self._refresh, args=(provider, new), daemon=True).start()
             return listings[provider]
 
@@ -85,9 +88,8 @@ class Catalog:
             return b"{}"
         url = endpoint.url_of(endpoint.models_path)
         credentials = self._keyring.credentials(name, next(iter(provider.key_names), None), endpoint)
-        sent = credentials.sign(
-            url, headers.to_provider(endpoint, self._config.secrets, lambda _: None, False), b"", "GET"
-        )
+        unsigned = headers.to_provider(endpoint, self._config.secrets, client_header=lambda _: None, same_family=False)
+        sent = credentials.sign(url, unsigned, b"", "GET")
         body = bytearray()
         with closing(self._http.post(url, sent, b"", lease, method="GET")) as response:
             for piece in response.iter_content(1 << 16):
@@ -100,8 +102,9 @@ class Catalog:
 
 
 def _read_models(body: bytes) -> Sizes:
-    data = loads(body)
-    entries = data.get("data") or data.get("models") or [] if isinstance(data, dict) else data  # Together sends it bare
+    entries = loads(body)
+    if isinstance(entries, dict):  # Together sends the list bare
+        entries = entries.get("data") or entries.get("models") or []
     if not isinstance(entries, list):
         raise bad_answer("sent no list")
     return {

@@ -117,7 +117,7 @@ class AnswerReader:
         self._decoder.body(_with_first_choice(data) if self._drops_choices else data)
 
     def _decode(self, step: Callable[..., Any], *arguments: object) -> Any:
-        """An answer that passed through has not been read this closely before."""
+        """An answer that passed through has never been decoded, so it may turn out to be misshapen only now."""
         try:
             return step(*arguments)
         except MISSHAPEN:
@@ -147,7 +147,10 @@ def _with_first_choice(data: Json) -> Json:
 
 def report_answer(on_answer: OnAnswer, call: Call, next: Next) -> Reply:
     """The step that keeps a copy of an answer. It reads the copy at the end, so that no event waits for that."""
-    reply, copy, limit = next(call), bytearray(), call.server.max_folded_bytes
+    reply = next(call)
+    if reply.call.operation not in (GENERATE, CACHED):
+        return reply
+    copy, limit = bytearray(), call.server.max_folded_bytes
 
     def copied(writes: Iterator[bytes]) -> Iterator[bytes]:
         for data in writes:
@@ -171,7 +174,6 @@ def report_answer(on_answer: OnAnswer, call: Call, next: Next) -> Reply:
         except Exception:
             log.exception("on_answer failed for request %s", record.id)
 
-    if reply.call.operation in (GENERATE, CACHED):
-        reply.writes = copied(reply.writes)
-        reply.on_record.append(report)
+    reply.writes = copied(reply.writes)
+    reply.on_record.append(report)
     return reply

@@ -55,8 +55,10 @@ class Connection:
 
     def __init__(self, timeout: float | None = None, mount: str = "") -> None:
         """`mount` is where the gateway's routes are served, for the addresses that it gives out."""
-        self.timed_out = self.was_cut_off = self.is_handed_on = False
-        self.far_end = Caller()  # the client of a view that hands the answer on
+        self.timed_out = False
+        self.was_cut_off = False  # by a time-out, a close, or the view's client
+        self.is_handed_on = False  # a view has returned the answer as its response
+        self.view_client = Caller()  # who gets that response
         self._mount = mount
         self._timeout = inf if timeout is None else timeout
         self._deadline = monotonic() + self._timeout
@@ -125,8 +127,8 @@ class Connection:
 
     def _has_left(self) -> bool:
         self.timed_out = self.timed_out or monotonic() > self._deadline
-        far_end_left = self.far_end.has_left and self.far_end.has_left()
-        self.was_cut_off = bool(self.timed_out or self._is_closing or far_end_left)
+        view_client_left = self.view_client.has_left and self.view_client.has_left()
+        self.was_cut_off = bool(self.timed_out or self._is_closing or view_client_left)
         return self.was_cut_off
 
 
@@ -137,13 +139,13 @@ class Result:
         self._connection, self._reply, self._view = connection, reply, view
         self._reader = AnswerReader(reply.call.client, reply.call.asked)
         self._writes: list[bytes] = []  # that have been taken from the connection
-        self._writes_read = 0
+        self._writes_read = 0  # how many of those the reader has had
         self._pieces: list[str] = []
         self._failure: ApiError | None = None
         self._has_ended = False
         weakref.finalize(self, connection.close).atexit = False  # the gateway ends open answers then
         if not reply.is_stream:
-            self._writes += connection  # so that a call whose result nobody reads is recorded at once
+            self._writes.extend(connection)  # so that a call whose result nobody reads is recorded at once
 
     @property
     def text(self) -> str:
@@ -177,7 +179,7 @@ class Result:
         """It waits for the end, and does not raise if the answer broke off."""
         if not self._reply.record:
             self._check_not_handed_on()
-            self._writes += self._connection
+            self._writes.extend(self._connection)
         assert self._reply.record
         return self._reply.record
 
@@ -186,8 +188,8 @@ class Result:
         given = 0
         while given < len(self._pieces) or not self._has_ended:
             if given < len(self._pieces):
+                yield self._pieces[given]
                 given += 1
-                yield self._pieces[given - 1]
             else:
                 self._read_more()
         if self._failure:
@@ -204,7 +206,7 @@ class Result:
         self._connection.is_handed_on = True
         writes: Iterator[bytes] = chain(self._writes, self._connection)
         if self._view:
-            watch_client(self._connection.far_end, self._view.environ, reply.call.server.send_timeout)
+            watch_client(self._connection.view_client, self._view.environ, reply.call.server.send_timeout)
             writes = reset_unless_whole(self._view.environ, writes)
         return Response(ClosingBody(writes, self.close), reply.status, reply.headers)
 
@@ -229,14 +231,16 @@ class Result:
                 self._writes.append(next(self._connection))
         try:
             if self._writes_read < len(self._writes):
+                data = self._writes[self._writes_read]
                 self._writes_read += 1
-                self._pieces += self._reader.feed(self._writes[self._writes_read - 1])
+                self._pieces += self._reader.feed(data)
             else:
                 self._check_ending()
                 self._pieces += self._reader.end()
                 self._has_ended = True
         except ApiError as error:
-            self._has_ended, self._failure = True, self._reply.error or error.with_traceback(None)
+            self._has_ended = True
+            self._failure = self._reply.error or error.with_traceback(None)  # a traceback would keep this result alive
             self.close()
 
     def _check_ending(self) -> None:
@@ -245,7 +249,7 @@ class Result:
             raise RuntimeError("a call with wait=False has no answer to read; call again with the same key")
         if record.ending == "abandoned":
             raise _stopped()
-        if record.ending == "failed":  # which bytes that passed through may not show
+        if record.ending == "failed":  # bytes that passed through may not show the failure
             raise self._reply.error or ProviderError(502, record.error or "The answer is broken.")
 
     def _check_not_handed_on(self) -> None:
@@ -280,7 +284,7 @@ def call(
     connection = Connection(mount=mount)
     connection.send(respond, owner, "POST", target, headers, dumps(fields))
     response = connection.response
-    if not wait and response.status_code == 200:  # the store failed just after the name was taken
+    if not wait and response.status_code == 200:  # not a 202, so the store failed just after it took the key
         connection.close()
         raise _failed(client, GatewayError(503, "The answer cannot be kept. Its store is failing."))
     if connection.reply and response.status_code < 300:

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sseproxy.cli.demo.provider import FAULTS, TEXT
+from sseproxy.cli.demo.provider import FAULTS, PIECES
 from tests.support.client import ask
 from tests.support.environment import PATIENCE, free_port
 from tests.support.questions import FORMATS, PAIRS
@@ -66,13 +66,13 @@ def test_it_falls_back_to_ascii(tmp_path):
 def test_every_fault_ends_correctly_in_every_pair(demo, client, provider, stream):
     for model in ("any-name", *FAULTS):
         result = ask(demo.url, client, f"scripted-{provider}/{model}", stream=stream).read()
-        assert result.error if model == "cut" else (result.text, result.stop) == (TEXT, "end")
+        assert result.error if model == "cut" else (result.text, result.stop) == ("".join(PIECES), "end")
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_any_model_name_and_key_are_answered(demo, format):
     for model in ("gpt-5", "claude-sonnet-4-5", "gemini-2.5-flash", "vendor/model"):
-        assert ask(demo.url, format, model, key="anything").read().text == TEXT
+        assert ask(demo.url, format, model, key="anything").read().text == "".join(PIECES)
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")

@@ -9,7 +9,6 @@ from sseproxy.formats.interfaces import Format
 from sseproxy.testing import FakeProvider, Turn
 
 PIECES = ("This answer", " is scripted.")
-TEXT = "".join(PIECES)
 DONE = b"data: [DONE]\n\n"
 
 FAULTS = {

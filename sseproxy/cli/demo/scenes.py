@@ -74,12 +74,11 @@ def show() -> None:
             got = Endpoint(gateway_url).ask(case, f"scripted-{case.format}/{fault}")
             _say("", click.style(f"{number}. {title}", bold=True) + f"  ({case.format}, {case.label})")
             _say(f"   {harm}", "")
-            _say(*heading("The provider sent", "The client got", width))
-            _say(*frames(sent, got, width))
-            _say(*verdicts(_verdict(case, sent), _verdict(case, got), right_outcome, width))
-            logged = textwrap.fill(
-                f"  Logged as {_ending(records.get(timeout=30))}", 2 * width, subsequent_indent="    "
-            )
+            _say(*_heading("The provider sent", "The client got", width))
+            _say(*_frames(sent, got, width))
+            _say(*_verdicts(_verdict(case, sent), _verdict(case, got), right_outcome, width))
+            record = records.get(timeout=30)
+            logged = textwrap.fill(f"  Logged as {_ending(record)}", 2 * width, subsequent_indent="    ")
             _say(click.style(logged, dim=True))
     _say("", "JSON is shortened here. To try it with curl or an SDK: sseproxy demo --serve")
 
@@ -107,19 +106,24 @@ def _gateway(on_complete: Callable[[Record], None], port: int = 0) -> Iterator[t
     """Yields the URLs of the provider and of the gateway."""
     os.environ["no_proxy"] = "*"  # the gateway would otherwise reach the provider through the user's proxy
     with FaultyProvider() as provider:
-        providers = {f"scripted-{format}": provider.table(format) for format in _FORMATS}
-        models = {"claude-*": "scripted-anthropic/*", "gemini-*": "scripted-gemini/*", "*": "scripted-openai/*"}
-        mended: dict[str, Any] = {}
-        for prefix, name in [("", "scripted-openai"), *((f"{name}/", name) for name in providers)]:
-            mended[f"{prefix}cut-once"] = {"targets": f"{name}/cut-once", "on_cut": "continue"}
-            mended[f"{prefix}empty"] = [f"{name}/empty", f"{name}/fallback"]
-        config = Config.from_dict({"server": {"ledger": False}, "providers": providers, "models": mended | models})
-        with serving(Gateway(config, on_complete=on_complete), port=port) as gateway_port:
+        gateway = Gateway(_config(provider), on_complete=on_complete)
+        with serving(gateway, port=port) as gateway_port:
             yield provider.url, f"http://127.0.0.1:{gateway_port}"
 
 
+def _config(provider: FaultyProvider) -> Config:
+    providers = {f"scripted-{format}": provider.table(format) for format in _FORMATS}
+    prefixes = {"": "scripted-openai"} | {f"{name}/": name for name in providers}
+    models: dict[str, Any] = {}
+    for prefix, name in prefixes.items():
+        models[f"{prefix}cut-once"] = {"targets": f"{name}/cut-once", "on_cut": "continue"}
+        models[f"{prefix}empty"] = [f"{name}/empty", f"{name}/fallback"]
+    models |= {"claude-*": "scripted-anthropic/*", "gemini-*": "scripted-gemini/*", "*": "scripted-openai/*"}
+    return Config.from_dict({"server": {"ledger": False}, "providers": providers, "models": models})
+
+
 def _verdict(case: Case, answer: Answer) -> Verdict:
-    """`check` judges only how an answer ends."""
+    """`check` judges only how an answer ends, so it would pass an empty one."""
     verdict = judge(case, answer)
     if verdict.outcome == "whole" and PIECES[0].encode() not in answer.body:
         return Verdict("malformed", "ends well, but says nothing")
@@ -142,12 +146,12 @@ class Cell(NamedTuple):
     colour: str | None = None
 
 
-def heading(left: str, right: str, width: int) -> Iterator[str]:
+def _heading(left: str, right: str, width: int) -> Iterator[str]:
     yield f"  {click.style(left.ljust(width - 2), bold=True)} │   {click.style(right, bold=True)}"
     yield _rule(width)
 
 
-def frames(sent: Answer, got: Answer, width: int) -> Iterator[str]:
+def _frames(sent: Answer, got: Answer, width: int) -> Iterator[str]:
     """Frames are compared in full, and shortened only for display."""
     left, right = _parts(sent), _parts(got)
     for change, left_from, left_to, right_from, right_to in SequenceMatcher(None, left, right).get_opcodes():
@@ -158,7 +162,7 @@ def frames(sent: Answer, got: Answer, width: int) -> Iterator[str]:
             yield from _row(*pair, width)
 
 
-def verdicts(sent: Verdict, got: Verdict, right_outcome: str, width: int) -> Iterator[str]:
+def _verdicts(sent: Verdict, got: Verdict, right_outcome: str, width: int) -> Iterator[str]:
     def cell(verdict: Verdict) -> Cell:
         note = "ends in an error, which SDKs raise" if verdict.outcome == "error" else verdict.note
         return Cell(note, "✓", "green") if verdict.outcome == right_outcome else Cell(note, "✗", "red")

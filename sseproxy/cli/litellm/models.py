@@ -22,6 +22,8 @@ _PRICES = {
     "cache_write": "cache_creation_input_token_cost",
 }
 
+_NO_MODEL = "*?"  # no group has this name, so an alias for it is reported and left out
+
 Chains = dict[str, list[str]]  # the names to try after a name; "*" stands for any other
 
 
@@ -46,9 +48,8 @@ def _keys(general: Section) -> Json:
     if not (key := general.secret("master_key") or general.reader.first_set("LITELLM_MASTER_KEY")):
         general.note("master_key", "is not set, so only this machine is answered until you run `sseproxy keys add`")
         return {}
-    return {
-        "master": {"key_env": general.reader.variable_for(key, "master_key", general.at("master_key")), "admin": True}
-    }
+    variable = general.reader.variable_for(key, "master_key", general.at("master_key"))
+    return {"master": {"key_env": variable, "admin": True}}
 
 
 @dataclass
@@ -73,13 +74,14 @@ class Deployments:
         entries = [(each.text("model_name") or "", each) for each in root.sections("model_list")]
         # A name that begins with a provider's goes straight to it, so no other provider may take such a prefix.
         self._prefixes = {name.partition("/")[0] for name, _ in entries if "*" in name and "/" in name}
-        for name, entry in sorted(entries, key=lambda each: not each[0].endswith("/*")):
+        whole_providers_first = sorted(entries, key=lambda each: not each[0].endswith("/*"))
+        for name, entry in whole_providers_first:
             params, model_info = entry.section("litellm_params"), entry.section("model_info")
             try:
                 self._add(name, entry, params, model_info)
             except ConfigError as error:
                 entry.reader.note(f"{entry.place} ({name or 'no name'})", f"LEFT OUT: {error}")
-                entry.values = params.values = model_info.values = {}
+                entry.values = params.values = model_info.values = {}  # so that they are not reported one by one
         for name, entry in entries:
             if self._would_stray(name):
                 provider = self._provider("left-out", {"format": "openai", "base_url": UNKNOWN_ADDRESS})
@@ -104,9 +106,10 @@ class Deployments:
         suggested, table, model = destination.name, destination.table, destination.model
         if not model:
             raise ConfigError("its model has no name after the prefix")
-        provider_entry(suggested, table)
+        provider_entry(suggested, table)  # raises for a table that `serve` would refuse
         if model == "*" and name.endswith("/*") and name.count("/") == 1:
-            return self._add_whole_provider(name.removesuffix("/*"), table)
+            self._add_whole_provider(name.removesuffix("/*"), table)
+            return
         if "*" in model and (model != name or "/" in name):  # LiteLLM fills in only what the * on the left matched
             raise ConfigError(
                 "a * on the right can stand only for the whole name; write the same pattern on both sides"
@@ -117,7 +120,6 @@ class Deployments:
         deployment = Deployment(target, float("inf") if order is None else order, shares, _defaults(params))
         self.groups.setdefault(name, []).append(deployment)
         self._add_price(target, params, model_info)
-        return None
 
     def _add_whole_provider(self, name: str, table: Json) -> None:
         if self.providers.get(name, table) != table:
@@ -278,7 +280,7 @@ def _aliases(section: Section, key: str) -> dict[str, str]:
         if isinstance(value, dict) and value.get("hidden"):
             section.note(key, "`hidden` has no counterpart, so the alias is in the model list")
         name = value.get("model") if isinstance(value, dict) else value
-        aliases[str(alias)] = name if isinstance(name, str) else "*?"
+        aliases[str(alias)] = name if isinstance(name, str) else _NO_MODEL
     return aliases
 
 

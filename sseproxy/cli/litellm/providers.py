@@ -60,7 +60,7 @@ class Destination:
             address_decides=bool(params.first_given("base_url", "api_base") and not params.first_given("api_key")),
         )
         self._vendor = vendor_of(self._prefix, self.model)
-        place = self._place()
+        region = self._region()
         if not re.fullmatch(self._vendor.models, self.model):
             raise ConfigError(f"LiteLLM asks {self.model!r} at a path of its own; add it by hand")
         address = self._address()
@@ -72,14 +72,14 @@ class Destination:
             self.table = present(preset=vendor.name, base_url=address)
         else:
             self.table = present(format="openai", base_url=address or vendor.base_url, pricing=vendor.pricing)
-        self.table |= self._login() | place | self._timeouts() | self._headers() | _extra_body(params)
+        self.table |= self._login() | region | self._timeouts() | self._headers() | _extra_body(params)
 
-    def _place(self) -> Json:
+    def _region(self) -> Json:
         if self._vendor.cloud == "aws":
-            return self._aws_place()
-        return self._google_place() if self._vendor.cloud == "google" else {}
+            return self._aws_region()
+        return self._google_region() if self._vendor.cloud == "google" else {}
 
-    def _aws_place(self) -> Json:
+    def _aws_region(self) -> Json:
         model = self._params.text("model_id") or self.model
         before_model = re.match(r"([a-z]{2}(?:-[a-z]+)+-\d+)/", model)
         self.model = model[before_model.end() :] if before_model else model
@@ -90,7 +90,7 @@ class Destination:
             raise ConfigError("its region is not known; set aws_region_name or AWS_REGION, and import again")
         return {"region": region}
 
-    def _google_place(self) -> Json:
+    def _google_region(self) -> Json:
         params = self._params
         for name, shared in self._shared.vertex.items():
             older = params.values.pop(name.replace("vertex_", "vertex_ai_"), None)
@@ -201,7 +201,7 @@ class Destination:
             return None
         if variables != vendor.key:
             self._reader.note_unset(variables)
-        return vendor.key and REFERENCE + vendor.key
+        return REFERENCE + vendor.key if vendor.key else None
 
     def _timeouts(self) -> Json:
         """`stream_timeout` bounds each chunk. A whole answer would not come in that time, so all are streamed."""

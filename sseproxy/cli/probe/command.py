@@ -68,16 +68,16 @@ def check(url: str, model: str, key: str | None, formats: tuple[str, ...], timeo
     Exits with 0 if all pass, 1 if any fails, and 2 if URL cannot be reached.
     """
     cases = [case for case in CASES if not formats or case.format in formats]
-    rows = probe(Endpoint(url, key, timeout), model, cases)
+    rows = _probe(Endpoint(url, key, timeout), model, cases)
     try:
-        passed = print_json(rows) if as_json else print_table(rows)
+        passed = _print_json(rows) if as_json else _print_table(rows)
     except Unreachable as error:
-        print_unreachable(url, error, as_json)
+        _print_unreachable(url, error, as_json)
         sys.exit(2)
     sys.exit(0 if passed else 1)
 
 
-def probe(endpoint: Endpoint, model: str, cases: Iterable[Case]) -> Iterator[Row]:
+def _probe(endpoint: Endpoint, model: str, cases: Iterable[Case]) -> Iterator[Row]:
     """Raises `Unreachable` if the first case finds no server. One that goes away later has failed."""
     for number, case in enumerate(cases):
         try:
@@ -90,7 +90,7 @@ def probe(endpoint: Endpoint, model: str, cases: Iterable[Case]) -> Iterator[Row
         yield Row(case.format, case.label, outcome == "whole", answer.status, _printable(note, endpoint.key))
 
 
-def print_table(rows: Iterable[Row]) -> bool:
+def _print_table(rows: Iterable[Row]) -> bool:
     """Prints each row as it comes, and returns whether all passed."""
     seen: list[Row] = []
     for row in rows:
@@ -107,14 +107,14 @@ def print_table(rows: Iterable[Row]) -> bool:
     return not failed
 
 
-def print_json(rows: Iterable[Row]) -> bool:
+def _print_json(rows: Iterable[Row]) -> bool:
     checks = [row._asdict() for row in rows]
     passed = all(check["passed"] for check in checks)
     click.echo(json.dumps({"result": "pass" if passed else "fail", "checks": checks}, indent=2))
     return passed
 
 
-def print_unreachable(url: str, error: Unreachable, as_json: bool) -> None:
+def _print_unreachable(url: str, error: Unreachable, as_json: bool) -> None:
     message = _printable(f"Cannot reach {url}: {error}", None)
     if as_json:
         click.echo(json.dumps({"result": "unreachable", "error": message, "checks": []}, indent=2))
