@@ -2,9 +2,9 @@
 
 import logging
 import os
+import re
 import time
 from contextlib import suppress
-from math import inf
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -23,7 +23,9 @@ DUTY_NOTE = "alert-duty-1"
 DUTY_SECONDS = 6.0  # the lease of the worker on duty
 RENEW_SECONDS = 1.0
 CALM_SECONDS = 5.0  # a ledger that fails again sooner has not been back
-_NO_MARKUP = str.maketrans("<>", "[]")  # in Slack, a user named <!channel> would call everybody
+_NO_BRACKETS = str.maketrans("<>", "[]")  # as in Slack's <!channel> and Discord's <@123>
+# The starts of a mention, which an email address is not, and the middle of a Markdown link.
+_MARKUP = re.compile(r"(?<![a-zA-Z0-9])@|@(?=everyone|here)|\](?=\()")
 
 log = logging.getLogger("sseproxy")
 
@@ -58,7 +60,7 @@ def _post(address: str, alert: Alert) -> None:
     opener = request.OpenerDirector()
     for handler in request.ProxyHandler(), request.HTTPHandler(), request.HTTPSHandler(), request.UnknownHandler():
         opener.add_handler(handler)
-    body = msgspec.json.encode({"event": alert.event, "text": alert.text.translate(_NO_MARKUP)})
+    body = msgspec.json.encode({"event": alert.event, "text": _as_plain_text(alert.text)})
     headers = {"content-type": "application/json", "user-agent": "sseproxy"}
     for pause in (*PAUSES, None):
         try:
@@ -74,6 +76,11 @@ def _post(address: str, alert: Alert) -> None:
             break
         time.sleep(pause)
     log.error("The webhook did not take the alert %s (%s): %s", alert.event, cause, alert.text)
+
+
+def _as_plain_text(text: str) -> str:
+    """Callers choose some of the names in an alert. A chat must not take one for a mention or a link."""
+    return _MARKUP.sub("\\g<0>\N{ZERO WIDTH SPACE}", text.translate(_NO_BRACKETS))
 
 
 class LedgerAlarm:
@@ -100,7 +107,7 @@ class LedgerAlarm:
                 text = f"The ledger is failing. Requests go on, and their rows wait in memory. {problem}"
                 self._webhook.send(Alert("ledger_failing", text))
             self._failed_at = now
-        elif now > (self._failed_at or inf) + CALM_SECONDS:
+        elif self._failed_at is not None and now > self._failed_at + CALM_SECONDS:
             self._failed_at = None
             if self._mark:
                 with suppress(OSError):
@@ -113,7 +120,8 @@ class LedgerAlarm:
     def _renew(self, ledger: Ledger, seconds: float = DUTY_SECONDS) -> None:
         now, note = time.time(), ledger.note(DUTY_NOTE)
         holder, until = msgspec.json.decode(note, type=tuple[str, float]) if note else (self._name, now)
-        is_free = holder == self._name or not now < until <= now + 2 * DUTY_SECONDS
+        is_held = now < until <= now + 2 * DUTY_SECONDS  # a lease that is longer came from a wrong clock
+        is_free = holder == self._name or not is_held
         lease = msgspec.json.encode((self._name, now + seconds)).decode()
         self._is_on_duty = is_free and ledger.amend(DUTY_NOTE, note, lease)
 

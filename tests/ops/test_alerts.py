@@ -84,6 +84,27 @@ def test_a_user_and_a_team_are_named_as_plain_text(receiver, operations, locatio
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("<!channel>", "[!channel]"),
+        ("<@U123>", "[@|U123]"),
+        ("@channel", "@|channel"),
+        ("_@all_", "_@|all_"),
+        ("a@everyone", "a@|everyone"),
+        ("[bill](https://example.com)", "[bill]|(https://example.com)"),
+        ("<bill>(https://example.com)", "[bill]|(https://example.com)"),
+        ("ada@example.com", "ada@example.com"),
+    ],
+)
+def test_no_name_becomes_a_mention_or_a_link(receiver, provider, name, shown):
+    webhook = alerts.Webhook()
+    webhook.address = provider.url
+    webhook.send(alerts.Alert("budget_spent", f"The key 'user:{name}' is spent."))
+    text = wait_for(lambda: receiver.calls)[0].json["text"]
+    assert text.replace("\N{ZERO WIDTH SPACE}", "|") == f"The key 'user:{shown}' is spent."
+
+
 def test_a_budget_that_is_lowered_below_its_use_is_spent(receiver, operations, location):
     assert admitted(operations(location), 3) == 3
     with pytest.raises(ApiError):
