@@ -16,10 +16,10 @@ from sseproxy.storage.location import StoreError
 Amounts = Mapping[Meter, float]
 EPSILON = 1e-9  # less than this is rounding: ten dimes in floating point fall short of a dollar
 
-# Far from a limit, a reservation needs no second call to the ledger, and the next write shares it. That is while
-# this process owes at most this part of what was left when the key's last request was admitted, a moment ago.
+# Far from a limit, a reservation needs no call to the ledger, and the next write shares it. It is far if this process
+# owes only a small part of what was left at the key's last admission, and that admission is fresh.
 SMALL_PART = 0.01
-MOMENT = 1.0
+FRESH_SECONDS = 1.0
 
 
 class Balances:
@@ -33,18 +33,18 @@ class Balances:
         self.has_unshared = False  # reservations that no hold covers yet
         self._connection = connection
         self._lock = threading.Lock()  # never held while waiting for the ledger
-        self._stored: dict[Meter, float] = {}
+        self._stored: dict[Meter, float] = {}  # spent, as the ledger last said
         self._taken: dict[Meter, tuple[float, float]] = {}  # spent or held by others, and when that was read
-        self._unwritten: dict[Meter, float] = {}
+        self._unwritten: dict[Meter, float] = {}  # spent by requests whose rows are waiting
         self._reserved: dict[Meter, float] = {}
         self._reservations: dict[str, Amounts] = {}  # by request id
-        self._admitted: defaultdict[str, deque[float]] = defaultdict(deque)
+        self._admitted: defaultdict[str, deque[float]] = defaultdict(deque)  # the last minute's times, by key
 
     def admit(self, rates: Mapping[str, int], ceilings: Amounts) -> tuple[Meter | None, dict[str, float]]:
         """Counts a request, or returns the first meter that is used up, or the seconds until full minutes have room."""
 
         def ask(ledger: Ledger) -> tuple[Meter | None, list[float]]:
-            rooms = {meter: n - self._unwritten.get(meter, 0) - EPSILON for meter, n in ceilings.items()}
+            rooms = {meter: ceiling - self._unwritten.get(meter, 0) - EPSILON for meter, ceiling in ceilings.items()}
             waits, standing = ledger.admit(list(rates.items()), list(rooms.items()))
             now = time.monotonic()
             for meter, (spent, held) in zip(rooms, standing, strict=True):
@@ -58,19 +58,26 @@ class Balances:
             now = time.monotonic()
             own_waits = [self._wait(key, rate, now) for key, rate in rates.items()]
             full = {key: wait for key, wait in zip(rates, waits or own_waits, strict=True) if wait}
-            for key in () if full else rates:
-                self._admitted[key].append(now)
+            if not full:
+                for key in rates:
+                    self._admitted[key].append(now)
         return None, full
 
     def fullest(self, ceilings: Amounts) -> Meter:
         """The meter that has the greatest part of its ceiling spent or reserved."""
-        spent = self._connection.ask(lambda ledger: ledger.admit([], [(meter, 0) for meter in ceilings]).standing)
-        taken = dict(zip(ceilings, map(sum, spent), strict=True)) if spent else self._stored
+        rooms = [(meter, 0.0) for meter in ceilings]
+        standing = self._connection.ask(lambda ledger: ledger.admit([], rooms).standing)  # with no rates, it only reads
+        taken = dict(zip(ceilings, map(sum, standing), strict=True)) if standing else self._stored
+
+        def part_taken(meter: Meter) -> float:
+            return (taken.get(meter, 0) + self._owed(meter)) / (ceilings[meter] or EPSILON)
+
         with self._lock:
-            return max(ceilings, key=lambda each: (taken.get(each, 0) + self._owed(each)) / (ceilings[each] or EPSILON))
+            return max(ceilings, key=part_taken)
 
     def used_up(self, ceilings: Amounts) -> Meter | None:
-        return next((meter for meter, n in self.spent(list(ceilings)).items() if n >= ceilings[meter] - EPSILON), None)
+        spent = self.spent(list(ceilings))
+        return next((meter for meter, ceiling in ceilings.items() if spent[meter] >= ceiling - EPSILON), None)
 
     def spent(self, meters: Sequence[Meter]) -> dict[Meter, float]:
         """What the ledger holds, or last held, and what this process has still to write."""
@@ -84,14 +91,12 @@ class Balances:
             return {meter: self._stored.get(meter, 0) + self._unwritten.get(meter, 0) for meter in meters}
 
     def reserve(self, request_id: str, ceilings: Amounts, amounts: Amounts) -> bool:
-        """Reserve these amounts until the request's row comes, if every meter is still under its ceiling."""
+        """Reserves these amounts until the request's row comes, if every meter is still under its ceiling."""
 
         def claim(ledger: Ledger) -> bool:
             with self._lock:
-                owed = {meter: self._owed(meter) for meter in ceilings}
-            if not ledger.reserve(
-                [Claim(each, ceilings[each] - n - EPSILON, n + amounts[each]) for each, n in owed.items()]
-            ):
+                claims = [self._claim(meter, ceiling, amounts[meter]) for meter, ceiling in ceilings.items()]
+            if not ledger.reserve(claims):
                 return False
             self.held.update(amounts)
             with self._lock:
@@ -99,17 +104,16 @@ class Balances:
             return True
 
         with self._lock:
-            if all(
-                self._owed(each) + amounts[each] <= SMALL_PART * self._left(each, n) for each, n in ceilings.items()
-            ):
+            if all(self._is_far_below(meter, ceiling, amounts[meter]) for meter, ceiling in ceilings.items()):
                 self._note(request_id, amounts)
                 self.has_unshared = True
                 return True
         if (granted := self._connection.ask(claim)) is not None:
             return granted
-        with self._lock:
-            if any(self._stored.get(each, 0) + self._owed(each) >= n - EPSILON for each, n in ceilings.items()):
-                return False
+        with self._lock:  # the ledger is failing
+            for meter, ceiling in ceilings.items():
+                if self._stored.get(meter, 0) + self._owed(meter) >= ceiling - EPSILON:
+                    return False
             self._note(request_id, amounts)
             return True
 
@@ -141,11 +145,15 @@ class Balances:
                 self._taken.pop(meter, None)
 
     def forget(self, before: str) -> None:
-        """Drops the meters of periods that are over."""
+        """Drops the meters of periods that are over, and the keys that made no request in the last minute."""
         with self._lock:
             for known in self._stored, self._taken, self._unwritten:
                 for meter in [meter for meter in list(known) if meter[0] < before]:
                     del known[meter]
+            minute_ago = time.monotonic() - MINUTE
+            for key, times in list(self._admitted.items()):
+                if not times or times[-1] <= minute_ago:
+                    del self._admitted[key]
 
     def _wait(self, key: str, per_minute: int, now: float) -> float:
         """By this process's requests alone."""
@@ -158,11 +166,17 @@ class Balances:
         """A file that takes no writes may still be read, so while the ledger fails each meter gets one try."""
         return not self._connection.problem or any(meter not in self._stored for meter in meters)
 
-    def _left(self, meter: Meter, ceiling: float) -> float:
-        taken, read_at = self._taken.get(meter, (math.inf, 0))
-        return ceiling - taken - EPSILON if time.monotonic() - read_at < MOMENT else -math.inf
+    def _is_far_below(self, meter: Meter, ceiling: float, amount: float) -> bool:
+        taken, read_at = self._taken.get(meter, (0, -math.inf))
+        is_fresh = time.monotonic() - read_at < FRESH_SECONDS
+        return is_fresh and self._owed(meter) + amount <= SMALL_PART * (ceiling - taken - EPSILON)
+
+    def _claim(self, meter: Meter, ceiling: float, amount: float) -> Claim:
+        owed = self._owed(meter)
+        return Claim(meter, room=ceiling - owed - EPSILON, hold=owed + amount)
 
     def _owed(self, meter: Meter) -> float:
+        """What this process has reserved or spent beyond what the ledger's meter shows."""
         return self._reserved.get(meter, 0) + self._unwritten.get(meter, 0)
 
     def _note(self, request_id: str, amounts: Amounts) -> None:

@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from sseproxy.accounting.balances import Balances
 from sseproxy.core.errors import ApiError
 from sseproxy.core.record import Attempt
-from sseproxy.storage.ledger.store import open_ledger
+from sseproxy.storage.ledger.store import LedgerConnection, open_ledger
 from sseproxy.storage.ledger.totals import DAY
 from tests.ops.samples import TOKENS, admit, admitted, config, record, row
 
@@ -57,6 +58,15 @@ def test_other_keys_and_earlier_periods_do_not_count(operations, file):
     with closing(open_ledger(file)) as ledger:
         ledger.append([row(key="other", usd=5), row(started_at=time.time() - 32 * DAY, usd=5)])
     assert admitted(operations(file, tokens_per_day=1, usd_per_month=0.01), 2) == 1
+
+
+def test_a_key_that_has_gone_quiet_takes_no_memory(monkeypatch):
+    balances, now = Balances(LedgerConnection(None)), time.monotonic()
+    balances.admit({"quiet": 5}, {})
+    monkeypatch.setattr(time, "monotonic", lambda: now + 61)
+    balances.admit({"busy": 5}, {})
+    balances.forget("")
+    assert list(balances._admitted) == ["busy"]
 
 
 def test_a_budget_of_nothing_admits_nothing(operations):
