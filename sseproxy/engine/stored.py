@@ -58,7 +58,7 @@ class StoredResponses:
     def has_lost(self, call: Call, answer: bytes) -> bool:
         """Whether this earlier answer to the same request was to be stored, and its id is no longer known."""
         store = self._store_for(call.owner)
-        if not (store and call.client.wire.keeps_state and _wants_keeping(call)):
+        if not (store and call.client.wire.keeps_state and _wants_storing(call)):
             return False
         response = history.final_response(answer, call.asked.stream)
         try:
@@ -84,15 +84,15 @@ class _Turn:
         passing, translated = split_targets(self._backends.router, call)
         has_trigger = any(head.kind == TRIGGER for head in self._heads)
         wants_summary = call.operation.summarizes or has_trigger
-        keep_in = self._store if _wants_keeping(call) else None
+        store_in = self._store if _wants_storing(call) else None
         needs_rewriting = wants_summary or call.restored_ids or _names_stored(call, self._heads)
 
-        call = call.asking(replace(call.asked, echoed=call.asked.echoed | {"store": bool(keep_in)}))
+        call = call.asking(replace(call.asked, echoed=call.asked.echoed | {"store": bool(store_in)}))
         if plain(fields.get("conversation")):
             if call.owner.is_anonymous:
                 raise bad_request("conversation", f"cannot be used. {_why_unknown(call.owner, None)}")
             call = replace(call, names_state=True)
-        if not (needs_rewriting or keep_in):
+        if not (needs_rewriting or store_in):
             return next(call)
 
         conversation = self._gather()
@@ -105,24 +105,29 @@ class _Turn:
         earlier = conversation.items if conversation.is_whole else None
         # Our own summary serves every target. A provider's is of no use to the others.
         if wants_summary and translated and conversation.is_whole:
-            call, earlier = _asking_for_summary(call), []  # the summary takes the place of all before it
+            call = _asking_for_summary(call)
+            earlier = []  # the summary takes the place of all before it
 
         reply = next(call)
-        if keep_in and isinstance(reply, Answer):
-            _Saver(keep_in, reply, earlier).attach()
+        if store_in and isinstance(reply, Answer):
+            _ResponseSaver(store_in, reply, earlier).attach()
         return reply
 
     def _gather(self) -> Conversation:
         call = self._call
         items = history.items_of(call.asked.fields.get("input"))
-        request = (call.owner.name, _previous_id(call), items, self._heads, call.server.max_request_bytes, call.hold)
+
+        def gather_from(store: Store | None) -> Conversation:
+            max_bytes = call.server.max_request_bytes
+            return gather(store, call.owner.name, _previous_id(call), items, self._heads, max_bytes, call.hold)
+
         try:
-            return gather(self._store, *request)
+            return gather_from(self._store)
         except GatewayError:
             _, translated = split_targets(self._backends.router, call)
             if translated or not call.owner.is_alone:
                 raise
-            return gather(None, *request)  # the provider still has it
+            return gather_from(None)  # the provider still has it
 
     def _sent_to_holder(self, call: Call, conversation: Conversation, passing: list[Target]) -> Call:
         """For a gateway's only owner, each target that keeps state is asked for an id whose holder is not known."""
@@ -138,7 +143,7 @@ class _Turn:
         return call
 
 
-class _Saver:
+class _ResponseSaver:
     """Stores an answer before its client has the ending. Of one that passed through, it notes only who holds it."""
 
     def __init__(self, store: Store, answer: Answer, earlier: list[bytes] | None) -> None:
@@ -189,7 +194,7 @@ def _heads(call: Call) -> list[Head] | None:
         return None  # the translation or the provider says what is wrong with it
 
 
-def _wants_keeping(call: Call) -> bool:
+def _wants_storing(call: Call) -> bool:
     return call.operation is GENERATE and plain(call.asked.fields.get("store")) is not False
 
 
@@ -214,11 +219,11 @@ def _with_items(call: Call, conversation: Conversation) -> Call:
         call = call.asking(replace(call.asked, echoed=call.asked.echoed | {"previous_response_id": _previous_id(call)}))
         body = without(body, "previous_response_id")
     restored = {heads[place].id for place in conversation.restored if isinstance(heads[place].id, str)}
-    return replace(with_body(call, body), restored_ids=call.restored_ids | restored)
+    return replace(rewritten(call, body), restored_ids=call.restored_ids | restored)
 
 
-def with_body(call: Call, body: Json) -> Call:
-    """The hook may have chosen another model than the body names."""
+def rewritten(call: Call, body: Json) -> Call:
+    """The call with another body. Its model stays, since the hook may have chosen another than the body names."""
     changed = call.with_body(body)
     return changed.asking(replace(changed.asked, model=call.asked.model))
 
@@ -229,7 +234,7 @@ def _without_restored_ids(call: Call) -> Call:
         history.without_id(item) if isinstance(head.id, str) and head.id in call.restored_ids else item
         for item, head in _items(call)
     ]
-    return with_body(call, call.body | {"input": history.as_input(items)})
+    return rewritten(call, call.body | {"input": history.as_input(items)})
 
 
 def _asking_for_summary(call: Call) -> Call:
@@ -248,7 +253,7 @@ def _items(call: Call) -> list[tuple[bytes, Head]]:
 def _look_up(call: Call, next: Next, store: Store | None, backends: Backends) -> Reply:
     """A request about one response, which the gateway has stored or a provider holds."""
     owner, response_id, query = call.owner, call.asked.route["id"], dict(call.asked.query)
-    wants_stream = call.operation is GET_RESPONSE and query.get("stream", "").lower() == "true"
+    wants_stream = call.operation is GET_RESPONSE and asks_for_stream(query)
     with_input = call.operation is LIST_INPUT
     found = store.response(owner.name, response_id, call.hold, with_input=with_input) if store else None
     holder = backends.router.account(*found) if isinstance(found, Account) else None
@@ -256,7 +261,7 @@ def _look_up(call: Call, next: Next, store: Store | None, backends: Backends) ->
         if wants_stream:
             raise bad_request("stream", "is offered only for a background response, while its answer is kept.")
         if call.operation is CANCEL_RESPONSE:
-            raise CallerError(400, "A response that has ended cannot be cancelled.")
+            raise too_late_to_cancel()
         reply = own_answer(call, dumps(_stored_answer(call, found, query)))
     elif store and holder:
         asked = replace(call.asked, route={"held": _path_at_holder(call)}, stream=wants_stream)
@@ -270,10 +275,22 @@ def _look_up(call: Call, next: Next, store: Store | None, backends: Backends) ->
     return reply
 
 
+def asks_for_stream(query: dict[str, str]) -> bool:
+    return query.get("stream", "").lower() == "true"
+
+
+def too_late_to_cancel() -> CallerError:
+    return CallerError(400, "A response that has ended cannot be cancelled.")
+
+
+def deletion_of(response_id: str) -> Json:
+    return {"id": response_id, "object": "response.deleted", "deleted": True}
+
+
 def _stored_answer(call: Call, stored: StoredTurn, query: dict[str, str]) -> Json:
     response_id = stored.response["id"]
     if call.operation is DELETE_RESPONSE:
-        return {"id": response_id, "object": "response.deleted", "deleted": True}
+        return deletion_of(response_id)
     if call.operation is LIST_INPUT:
         items = [history.as_listed(item, listed_id(response_id, place)) for place, item in enumerate(stored.input)]
         return history.page_of(items, query.get("order", "desc"), query.get("after"), query.get("limit", "20"))

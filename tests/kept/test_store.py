@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ConfigError
-from sseproxy.storage.answers.entries import Entry
+from sseproxy.storage.answers.backends import SqliteBackend
+from sseproxy.storage.answers.entries import Entry, name_of
 from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.location import RedisAddress, StoreError
 from tests.engine.resume.model import STORY
@@ -23,6 +24,7 @@ from tests.support.environment import wait_for
 from tests.support.provider import answering
 
 HERE = Path(__file__).parent
+READS, WRITES = {"read"}, {"apply", "mark_read"}
 
 
 @pytest.fixture
@@ -161,7 +163,87 @@ def test_a_store_that_comes_back_gets_what_it_missed(single, provider, file, go_
     assert post(gateway).body == first.body and len(provider.calls) == 1
 
 
-@pytest.mark.parametrize("failing", range(2, 6))
+@pytest.fixture
+def outage(monkeypatch):
+    """A set of the names of the store's methods that fail. It starts empty."""
+
+    def fail_when_named(name, real):
+        def method(self, *arguments):
+            if name in failing:
+                raise StoreError("timed out")
+            return real(self, *arguments)
+
+        monkeypatch.setattr(AnswerStore, name, method)
+
+    failing = set()
+    for name in READS | WRITES:
+        fail_when_named(name, getattr(AnswerStore, name))
+    return failing
+
+
+@pytest.mark.parametrize("failing", [WRITES, READS | WRITES], ids=["writes", "all"])
+def test_a_retry_of_an_answer_that_began_in_an_outage_makes_no_second_call(single, provider, store, outage, failing):
+    gateway = single(stored_responses=store)
+    provider.script("m", answering(STORY))
+    outage |= failing
+    first = post(gateway)
+    assert first.read().text == STORY.text and post(gateway).status == 503
+    outage.clear()
+    assert wait_for(lambda: (again := post(gateway)).status == 200 and again).body == first.body
+    assert len(provider.calls) == 1
+
+
+def test_answers_do_not_pile_up_in_an_outage(single, provider, file, outage):
+    gateway = single(stored_responses=file, max_streams=2)
+    outage |= READS | WRITES
+    names = [{"idempotency-key": f"n{number}"} for number in range(5)]
+    for number, name in enumerate(names, 1):
+        assert post(gateway, headers=name).read().text
+        gateway.record(number)
+    time.sleep(0.3)  # for a save to fail
+    assert 200 in [post(gateway, headers=name).status for name in names]  # one that was given up is made anew
+
+
+def test_a_lease_that_lapsed_in_an_outage_is_not_taken_by_a_retry(single, provider, store, outage, go_on, monkeypatch):
+    monkeypatch.setattr("sseproxy.storage.answers.entries.LEASE_SECONDS", 0.6)
+    monkeypatch.setattr("sseproxy.engine.kept.writer.SAVE_SECONDS", 0.2)  # so that the retry comes before the save
+    writing, other = single(stored_responses=store), single(stored_responses=store)
+    provider.script("m", paused(go_on))
+    first = post(writing)
+    first.read_until(b"ferry")
+    outage |= WRITES
+    time.sleep(0.7)
+    assert post(other).status == 503
+    outage.clear()
+    retry = post(other)
+    go_on.set()
+    assert first.read().text == retry.read().text == STORY.text and len(provider.calls) == 1
+
+
+def test_a_first_client_keeps_its_answer_if_another_took_its_name_in_an_outage(
+    single, provider, file, outage, go_on, opened
+):
+    gateway = single(stored_responses=file)
+    provider.script("m", paused(go_on))
+    put(opened(file), name_of(None, "key", "first"))
+    outage |= READS | WRITES
+    first = post(gateway)
+    first.read_until(b"ferry")
+    outage.clear()
+    wait_for(lambda: post(gateway).status == 422)
+    time.sleep(0.2)  # for the writer to find that out
+    go_on.set()
+    assert first.read().text == STORY.text
+
+
+@pytest.mark.parametrize("headers", [NAME, {}], ids=["named", "unnamed"])
+def test_a_background_response_that_cannot_be_kept_is_waited_for(single, provider, file, outage, headers):
+    outage |= READS | WRITES
+    gateway = single(stored_responses=file)
+    assert post(gateway, "responses", headers=headers, stream=False, background=True).json["status"] == "completed"
+
+
+@pytest.mark.parametrize("failing", range(1, 6))
 def test_a_write_whose_reply_was_lost_is_not_made_twice(single, provider, file, go_on, monkeypatch, failing):
     def apply(self, changes):
         results.append(real(self, changes))
@@ -175,6 +257,26 @@ def test_a_write_whose_reply_was_lost_is_not_made_twice(single, provider, file, 
     provider.script("m", paused(0.5))
     first = post(gateway, headers=NAME)
     assert first.read().text == STORY.text and post(gateway).body == first.body and len(provider.calls) == 1
+
+
+@pytest.mark.parametrize("paused_in", range(1, 4))
+def test_a_time_out_that_only_a_pause_caused_is_no_outage(single, provider, file, monkeypatch, caplog, paused_in):
+    def apply(self, changes, max_bytes):
+        results = real(self, changes, max_bytes)
+        writes.extend(changes[:1])
+        if len(writes) == paused_in:
+            time.sleep(0.1)
+            raise StoreError("timed out")
+        return results
+
+    real, writes = SqliteBackend.apply, []
+    monkeypatch.setattr(SqliteBackend, "apply", apply)
+    monkeypatch.setattr("sseproxy.storage.answers.store.LEASE_SECONDS", 0.1)
+    gateway = single(stored_responses=file)
+    provider.script("m", paused(0.3))
+    first = post(gateway)
+    assert first.read().text == STORY.text and post(gateway).body == first.body and len(provider.calls) == 1
+    assert len(writes) > paused_in and "cannot be kept" not in caplog.text
 
 
 def test_a_reader_does_not_wait_for_ever_on_a_store_that_is_gone(single, provider, redis_server, go_on, monkeypatch):

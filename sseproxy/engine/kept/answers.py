@@ -21,6 +21,7 @@ from sseproxy.engine.engine import Next
 from sseproxy.engine.kept.reader import (
     POLL_SECONDS,
     SHUTTING_DOWN,
+    UNREACHABLE,
     EventSourceReader,
     Interrupted,
     Reader,
@@ -40,7 +41,7 @@ from sseproxy.storage.location import StoreError
 
 HEADER = "Idempotency-Key"
 MAX_NAME = 256
-LAST_CHANCE = 0.5  # seconds that a silent writer gets once the store takes writes, since the fault may be the store's
+LAST_CHANCE = 0.5  # seconds
 BUSY_SECONDS = 1.0  # for which a worker that had no room for a take-over tries no other
 RECORD_WAIT = 5.0  # seconds; a first client that has its ending waits for the charge, as any other does
 
@@ -83,23 +84,21 @@ class KeptAnswers:
         """Gives a request the answer that has its name, or makes it that answer's writer."""
         if not (name := _name_given(call)):
             return next(call)
-        store = self.store_for(call)
-        why_not = why_not_kept(call, store)
-        try:
-            entry = _claim(store, call, _checked(name)) if store else None
-        except StoreError:
-            entry, why_not = None, "Its store is failing (server.stored_responses)."
-        if entry:
-            return self.write(entry, call, next) if entry.id == call.id else self._rejoin(call, entry)
-        if {"respond-async", "handling=strict"} <= _preferences(call):  # nobody would read what it pays for
-            raise GatewayError(503, f"The answer cannot be kept. {why_not}")
-        return next(call)
+        if not self.store_for(call):
+            _refuse_if_strict(call, why_not_kept(call))
+            return next(call)
+        entry = self._claim(call, _checked(name))
+        if entry.id != call.id:
+            return self._rejoin(call, entry)
+        if not entry.is_stored:
+            _refuse_if_strict(call, "Its store is failing (server.stored_responses).")
+        return self.write(entry, call, next)
 
     def look_up(self, call: Call, next: Next) -> Reply:
         """Serves GET and DELETE of an answer's address."""
         if call.operation not in (REJOIN, DELETE_ANSWER):
             return next(call)
-        entry = self._named(call)
+        entry = self._entry_at_address(call)
         if call.operation is DELETE_ANSWER:
             with unreachable_as_503():
                 self._store.end(entry, "deleted")
@@ -139,16 +138,15 @@ class KeptAnswers:
             raise Interrupted(SHUTTING_DOWN)
         if monotonic() < self._busy_until:
             return
-        if entry.writer:
-            store.mark_read(entry.name)
-            sleep(LAST_CHANCE)
+        _give_last_chance(store, entry)
         request = store.request(entry.name) if entry.takeovers_left else None
         log = store.read(entry.name, 0, entry.chunks) if request else None
         if not (request and log):
             store.swap(entry, replace(entry, state="lost"))
             return
         call = unpacked(request, entry, b"".join(log.chunks), reading)
-        if not (taken := store.swap(entry, replace(entry, writer=call.id, takeovers_left=entry.takeovers_left - 1))):
+        taken = store.swap(entry, replace(entry, writer=call.id, takeovers_left=entry.takeovers_left - 1))
+        if not taken:
             return
         reply = self._take_over(call)
         if not reply.error:
@@ -173,6 +171,32 @@ class KeptAnswers:
             if not self._readers[owner]:
                 del self._readers[owner]
 
+    def _claim(self, call: Call, name: str) -> Entry:
+        """The answer that has this name. It is this call's, unless one is whole or can still become so.
+
+        While the store fails, a name that is known to be in use is refused, so that its answer is not paid for twice.
+        Any other gets an entry that its writer stores as soon as it can.
+        """
+        store, saver = self._store, self._savers.get()
+        new = new_entry(call, name_of(call.owner.name, "key", name))
+        new = replace(new, fingerprint=fingerprint(call), is_starting=True)
+        found = None
+        while True:
+            is_written_here = saver.has_answer(new.name)
+            try:
+                found = store.read(new.name)
+                if is_written_here and not found:  # the store has yet to catch up
+                    raise Interrupted(UNREACHABLE)
+                if entry := _join_or_replace(store, found, new):
+                    return entry
+            except StoreError:
+                if saver.has_answer(new.name) or (found and found.entry.is_usable):
+                    raise Interrupted(UNREACHABLE) from None
+                return new
+            if call.caller.stop_at() < inf or (call.caller.has_left and call.caller.has_left()):
+                raise Interrupted("The answer has not begun yet.")
+            sleep(POLL_SECONDS)
+
     def _rejoin(self, call: Call, entry: Entry) -> Reply:
         reading = as_reading(call, entry, REJOIN.name)
         call.body.clear()  # the outer steps still refer to it
@@ -183,8 +207,9 @@ class KeptAnswers:
 
     def _start(self, writer: Writer, reply: Reply, wants_stream: bool) -> Reply:
         """Starts the writer, and returns the first client's reply. That has no record but the writer's."""
-        call, reply.detach = reply.call, None
-        client = copy_with(call.caller, stop_at=lambda: inf)  # the writer gives it its ending
+        call = reply.call
+        reply.detach = None
+        client = copy_with(call.caller, stop_at=lambda: inf)  # at a shutdown, the writer gives it its ending
         reading = replace(as_reading(call, writer.entry, GENERATE.name), caller=client, answer_of=None)
         is_polled = writer.entry.background and not wants_stream
         if is_polled and not reply.error:
@@ -210,7 +235,7 @@ class KeptAnswers:
             yield from self.follow(reading, entry, count)
 
         def take_writers_record(record: Record) -> None:
-            has_seen_the_end = record.ending != "abandoned" and writer.entry.state in ("whole", "failed")
+            has_seen_the_end = record.ending != "abandoned" and writer.entry.has_ending
             if has_seen_the_end and writer.is_writing and writer.closed.wait(RECORD_WAIT):
                 reader.record, reader.error = reply.record, reply.error
 
@@ -219,23 +244,32 @@ class KeptAnswers:
         reader.on_record.append(take_writers_record)
         return reader
 
-    def _named(self, call: Call) -> Entry:
+    def _entry_at_address(self, call: Call) -> Entry:
         name, store = call.asked.route["name"], self.store_for(call)
         with unreachable_as_503():
             found = store.read(name_of(call.owner.name, "key", name)) if store else None
         if not found or found.entry.state == "deleted":
-            why = why_not_kept(call, store) or "It was not made with this key, was deleted, or has expired."
+            why = "It was not made with this key, was deleted, or has expired." if store else why_not_kept(call)
             raise CallerError(404, f"There is no answer named '{name[:MAX_NAME]}'. {why}")
         return found.entry
 
 
 def new_entry(call: Call, name: str) -> Entry:
-    asked, owner = call.asked, call.owner.name or ""
+    asked = call.asked
     model = asked.model[:500]
     for key in call.caller.keys:
         model = model.replace(key, "[redacted]")
-    entry = Entry(name=name, id=call.id, owner=owner, format=call.client.wire.name, model=model, created=asked.created)
-    return replace(entry, stream=asked.stream, array=asked.array, writer=call.id)
+    return Entry(
+        name=name,
+        id=call.id,
+        owner=call.owner.name or "",
+        format=call.client.wire.name,
+        model=model,
+        created=asked.created,
+        stream=asked.stream,
+        array=asked.array,
+        writer=call.id,
+    )
 
 
 def fingerprint(call: Call) -> str:
@@ -247,31 +281,35 @@ def fingerprint(call: Call) -> str:
     return hashed.hexdigest()
 
 
-def why_not_kept(call: Call, store: AnswerStore | None) -> str | None:
+def why_not_kept(call: Call) -> str:
+    """For a call that has no store."""
     if call.owner.is_anonymous:
         return "This gateway cannot tell its callers apart, so it keeps nothing for them. Give it `identify`."
-    return None if store else "This gateway keeps no answers (server.stored_responses)."
+    return "This gateway keeps no answers (server.stored_responses)."
 
 
-def _claim(store: AnswerStore, call: Call, name: str) -> Entry:
-    """The answer that has this name. It is this call's, unless one is whole or can still become so."""
-    new = new_entry(call, name_of(call.owner.name, "key", name))
-    new = replace(new, fingerprint=fingerprint(call), is_starting=True)
-    while True:
-        found = store.read(new.name)
-        old = found.entry if found else None
-        if old and old.state != "deleted" and old.fingerprint != new.fingerprint:
-            raise CallerError(422, f"This {HEADER} was used for another request.", param=HEADER)
-        is_beyond_help = found and found.has_lapsed and not found.entry.takeovers_left
-        if not old or old.state not in ("running", "whole") or is_beyond_help:
-            if claimed := store.swap(old, new):
-                return claimed
-        elif not old.is_starting:
-            return old
-        elif call.caller.stop_at() < inf or (call.caller.has_left and call.caller.has_left()):
-            raise Interrupted("The answer has not begun yet.")
-        else:
-            sleep(POLL_SECONDS)  # if its worker dies now, this request takes its place
+def _join_or_replace(store: AnswerStore, found: Found | None, new: Entry) -> Entry | None:
+    """None if the caller must look again: another change came first, or the answer has not begun."""
+    if not found:
+        return store.swap(None, new)
+    old = found.entry
+    if old.id == new.id:  # a claim that seemed to be refused had worked
+        return old
+    if old.state != "deleted" and old.fingerprint != new.fingerprint:
+        raise CallerError(422, f"This {HEADER} was used for another request.", param=HEADER)
+    if not old.is_usable:
+        return store.swap(old, new)
+    if found.has_lapsed and not old.takeovers_left:
+        _give_last_chance(store, old)
+        return store.swap(old, new)
+    return None if old.is_starting else old  # if its worker dies before it begins, this request takes its place
+
+
+def _give_last_chance(store: AnswerStore, entry: Entry) -> None:
+    """A lease also lapses when the store fails. So this sees that it takes a write, and lets the writer catch up."""
+    if entry.writer:
+        store.mark_read(entry.name)
+        sleep(LAST_CHANCE)
 
 
 def _name_given(call: Call) -> str | None:
@@ -286,6 +324,12 @@ def _checked(name: str) -> str:
 
 def _preferences(call: Call) -> set[str]:
     return {each.partition(";")[0].strip() for each in (call.caller.header("prefer") or "").lower().split(",")}
+
+
+def _refuse_if_strict(call: Call, why_not_kept: str) -> None:
+    """Its client will not wait, so nobody would read an answer that is not kept."""
+    if {"respond-async", "handling=strict"} <= _preferences(call):
+        raise GatewayError(503, f"The answer cannot be kept. {why_not_kept}")
 
 
 def _prefers_async(call: Call) -> bool:

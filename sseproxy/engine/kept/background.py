@@ -10,7 +10,7 @@ from urllib.parse import quote
 from msgspec import Raw
 from msgspec.structs import replace
 
-from sseproxy.core.errors import CallerError, bad_request
+from sseproxy.core.errors import bad_request
 from sseproxy.core.jsontext import Json, as_object, dumps, without
 from sseproxy.core.record import Record
 from sseproxy.engine.answer import Answer
@@ -22,7 +22,7 @@ from sseproxy.engine.kept.reader import CursorReader, as_reading, polled, respon
 from sseproxy.engine.outbound import Backends
 from sseproxy.engine.pump import TICK
 from sseproxy.engine.reply import Reply, own_answer
-from sseproxy.engine.stored import split_targets, with_body
+from sseproxy.engine.stored import asks_for_stream, deletion_of, rewritten, split_targets, too_late_to_cancel
 from sseproxy.formats.interfaces import ClientRequest, plain
 from sseproxy.formats.responses.background import GivenId, is_pending, responses_in
 from sseproxy.operations.conversations import CANCEL_RESPONSE, DELETE_RESPONSE, GENERATE, GET_RESPONSE, REJOIN
@@ -54,18 +54,19 @@ class Background:
         if store and translated:
             return self._run_here(store, call, next)
         if not passing:
-            raise bad_request("background", f"cannot be used with this provider. {why_not_kept(call, store)}")
+            raise bad_request("background", f"cannot be used with this provider. {why_not_kept(call)}")
         # The provider goes on after a cut, so a further attempt would be paid for twice.
         reply = next(replace(call, route=replace(self._backends.route_for(call), on_cut="error")))
         if isinstance(reply, Answer):
-            _Watch(reply, None if call.owner.is_anonymous else self._responses, self._backends).attach()
+            responses = None if call.owner.is_anonymous else self._responses
+            _ProviderWatch(reply, responses, self._backends).attach()
         return reply
 
     def _run_here(self, store: AnswerStore, call: Call, next: Next) -> Reply:
         """Its log is a stream, whatever the client asked for. If the store fails, the client waits for its answer."""
-        call = with_body(call, without(call.body, "background"))
+        call = rewritten(call, without(call.body, "background"))
         call = call.asking(replace(call.asked, echoed=call.asked.echoed | {"background": True}))
-        streamed = with_body(call, call.body | {"stream": Raw(b"true")})
+        streamed = rewritten(call, call.body | {"stream": Raw(b"true")})
 
         def run(call: Call) -> Reply:
             writer = self._answers.writer_of(call)
@@ -73,8 +74,8 @@ class Background:
             writer.amend(background=True, stream=True)
             return next(replace(streamed, editors=(*call.editors, partial(GivenId, response_id(writer.entry)))))
 
-        if self._answers.writer_of(call):  # it has an Idempotency-Key
-            return run(call)
+        if writer := self._answers.writer_of(call):  # it has an Idempotency-Key
+            return run(call) if writer.is_safe else next(call)
         try:
             entry = store.swap(None, new_entry(call, name_of(call.owner.name, "response", call.id)))
         except StoreError:
@@ -89,16 +90,16 @@ class Background:
         entry = found.entry
         if call.operation is DELETE_RESPONSE:
             store.end(entry, "deleted")
-            deleted = {"id": response_id(entry), "object": "response.deleted", "deleted": True}
             reply = next(call)  # a whole one is among the stored responses too
-            return own_answer(call, dumps(deleted)) if reply.error and reply.error.status == 404 else reply
+            was_only_kept = reply.error and reply.error.status == 404
+            return own_answer(call, dumps(deletion_of(response_id(entry)))) if was_only_kept else reply
         if call.operation is CANCEL_RESPONSE:
             entry = store.end(entry, "cancelled") or entry
-            if entry.state in ("whole", "failed"):
-                raise CallerError(400, "A response that has ended cannot be cancelled.")
+            if entry.has_ending:
+                raise too_late_to_cancel()
             return polled(as_reading(call, entry, CANCEL_RESPONSE.name), store, entry)
         reading = as_reading(call, entry, REJOIN.name)
-        if query.get("stream", "").lower() == "true":
+        if asks_for_stream(query):
             return CursorReader(reading, self._answers.follow(reading, entry), _cursor(query.get("starting_after")))
         if found.has_lapsed:
             self._answers.revive(reading, found)
@@ -124,7 +125,7 @@ def _cursor(text: str | None) -> int:
     return int(text or -1)
 
 
-class _Watch:
+class _ProviderWatch:
     """Holds back the record of a response that a provider runs until it ends, so that its real usage is charged."""
 
     def __init__(self, answer: Answer, responses: Store | None, backends: Backends) -> None:
@@ -139,7 +140,8 @@ class _Watch:
     def _watched(self, writes: Iterator[bytes]) -> Iterator[bytes]:
         answer = self._answer
         for data in writes:
-            if (not self._id or answer.ending is not None) and (holder := answer.forwarded_from):
+            may_have_news = not self._id or answer.ending is not None  # only the first and last events tell anything
+            if may_have_news and (holder := answer.forwarded_from):
                 for response in responses_in(data) if answer.is_stream else [as_object(data) or {}]:
                     self._note(response, holder)
             yield data
@@ -157,7 +159,8 @@ class _Watch:
         caller, began = self._answer.call.caller, monotonic()
         pause, failures = FIRST_POLL, 0
         while failures < MAX_FAILED_POLLS and monotonic() < began + MAX_WATCH_SECONDS:
-            poll_at, pause = monotonic() + pause, min(pause * 1.5, SLOWEST_POLL)
+            poll_at = monotonic() + pause
+            pause = min(pause * 1.5, SLOWEST_POLL)
             while monotonic() < poll_at and caller.stop_at() == inf:
                 sleep(TICK)
             status, response = self._poll(holder)

@@ -44,7 +44,8 @@ def use_cache(answers: KeptAnswers, stored: StoredResponses, router: Router, cal
     reply = next(call)
     reply.headers[HEADER] = "miss"
     if isinstance(reply, Answer) and "no-store" not in directives:
-        reply.writes = _copied(reply.writes, reply, store, replace(new_entry(call, name), cache_seconds=seconds))
+        entry = replace(new_entry(call, name), cache_seconds=seconds)
+        reply.writes = _copied(reply.writes, reply, store, entry)
     return reply
 
 
@@ -55,7 +56,7 @@ def _cached(store: AnswerStore, call: Call, name: str, seconds: float) -> Found 
             found = store.read(name, 0, 1)
     except StoreError:
         return None
-    return found if found and found.chunks and found.idle <= seconds else None  # a reload may have shortened them
+    return found if found and found.chunks and found.idle <= seconds else None  # a reload may have lowered `cache`
 
 
 def _copied(writes: Iterator[bytes], answer: Answer, store: AnswerStore, entry: Entry) -> Iterator[bytes]:
@@ -65,9 +66,15 @@ def _copied(writes: Iterator[bytes], answer: Answer, store: AnswerStore, entry: 
     for data in writes:
         if len(copy) <= limit:
             copy += data
-        if answer.is_sound and len(copy) <= limit and not any(key in copy for key in hidden_keys(answer.call)):
-            whole = replace(entry, state="whole", status=200, headers=kept_headers(answer))
-            with suppress(StoreError):
-                found = store.read(entry.name)
-                store.swap(found and found.entry, replace(whole, chunks=1, log_bytes=len(copy)), [bytes(copy)])
+        if answer.is_sound and len(copy) <= limit:
+            _put(store, entry, answer, bytes(copy))
         yield data
+
+
+def _put(store: AnswerStore, entry: Entry, answer: Answer, body: bytes) -> None:
+    if any(key in body for key in hidden_keys(answer.call)):
+        return
+    whole = replace(entry, state="whole", status=200, headers=kept_headers(answer), chunks=1, log_bytes=len(body))
+    with suppress(StoreError):
+        old = store.read(entry.name)
+        store.swap(old.entry if old else None, whole, [body])

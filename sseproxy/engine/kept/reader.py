@@ -26,14 +26,14 @@ from sseproxy.storage.location import StoreError
 
 POLL_SECONDS = 0.04
 PATIENCE = 4.0  # seconds to wait for a store that fails, or for a take-over once the lease has lapsed
-COPIES = 3  # of a log are in memory, at most, while a reader catches up
+COPIES = 3  # of a log that may be in memory while a reader catches up
 PAGE = 256  # chunks in one read
 STALE_SECONDS = 1.0  # a reader that was away for longer must first learn how much has been written since
 _COMMENT = b": keep-alive\n"
 
 LOST = (500, "The answer broke off inside the gateway: its worker stopped, or its store no longer holds it.")
 SHUTTING_DOWN = "The gateway is shutting down before the answer is complete."
-_UNREACHABLE = "The gateway cannot reach its kept answers."
+UNREACHABLE = "The gateway cannot reach its kept answers."
 _ERRORS: dict[State, tuple[int, str]] = {
     "lost": LOST,
     "unread": (410, "The answer was stopped, since nobody was reading it (unread_timeout)."),
@@ -59,7 +59,7 @@ def unreachable_as_503() -> Iterator[None]:
     try:
         yield
     except StoreError:
-        raise Interrupted(_UNREACHABLE) from None
+        raise Interrupted(UNREACHABLE) from None
 
 
 def response_id(entry: Entry) -> str:
@@ -70,9 +70,13 @@ def response_id(entry: Entry) -> str:
 def as_reading(call: Call, entry: Entry, operation: str) -> Call:
     """The call of one who reads this answer. It lets go of its own body."""
     asked = ClientRequest(
-        id=entry.id, created=entry.created, operation=operation, model=entry.model, stream=entry.stream
+        id=entry.id,
+        created=entry.created,
+        operation=operation,
+        model=entry.model,
+        stream=entry.stream,
+        array=entry.array,
     )
-    asked = replace(asked, array=entry.array)
     return replace(call, client=FORMATS[entry.format], body={}, read=None, asked=asked, answer_of=entry.id)
 
 
@@ -84,7 +88,7 @@ def make_room(call: Call, log_bytes: int) -> None:
 
 def polled(call: Call, store: AnswerStore, entry: Entry) -> Reply:
     """A background response as JSON. Its first chunk has its beginning, and its last one has its end."""
-    found = store.read(entry.name, entry.chunks - 1 if entry.state in ("whole", "failed") else 0, 1)
+    found = store.read(entry.name, after=entry.chunks - 1 if entry.has_ending else 0, count=1)
     events = b"".join(found.chunks) if found and found.entry.id == entry.id else b""
     if entry.state == "whole" and not events:  # it was dropped just now
         entry = replace(entry, state="lost")
@@ -105,15 +109,16 @@ def follow(
 ) -> Iterator[Update]:
     """The log after this chunk, and then live. `revive` is called for an answer that has lost its writer."""
     mark_seconds = min(store.server.unread_timeout / 4, 5)
-    read_bytes, read_at = entry.log_bytes if after else 0, monotonic()
-    give_up_at, mark_at = inf, 0.0
+    read_bytes = entry.log_bytes if after else 0
+    read_at, give_up_at, mark_at = monotonic(), inf, 0.0
     while True:
         make_room(call, entry.log_bytes - read_bytes)
         update, problem = Update(entry), None
         count = PAGE if monotonic() < read_at + STALE_SECONDS else 0
         try:
             found, read_at = store.read(entry.name, after, count), monotonic()
-            if not found or found.entry.id != entry.id or (count and found.entry.chunks > after and not found.chunks):
+            lacks_log = found and count and found.entry.chunks > after and not found.chunks
+            if not found or found.entry.id != entry.id or lacks_log:
                 yield Update(replace(entry, state="deleted" if found else "lost", error=None), is_last=True)
                 return
             entry, after = found.entry, after + len(found.chunks)
@@ -127,7 +132,7 @@ def follow(
                 with suppress(StoreError):
                     store.mark_read(entry.name)
         except StoreError:
-            problem = _UNREACHABLE
+            problem = UNREACHABLE
         give_up_at = min(give_up_at, monotonic() + PATIENCE) if problem else inf
         if problem and monotonic() > give_up_at:
             raise Interrupted(problem)
@@ -144,7 +149,7 @@ class Reader(Reply):
         self._writer = call.client.writer(call.client.wire, call.asked)  # it follows the events, for that ending
         self._deframer = (ArrayDeframer if call.asked.array else EventDeframer)(sys.maxsize)
         self._entry: Entry | None = None
-        self._has_logged_error = False
+        self._has_logged_error = False  # the log has an error ending of its own
 
     def _read(self, updates: Iterator[Update]) -> Iterator[bytes]:
         caller = self.call.caller
@@ -186,7 +191,8 @@ class Reader(Reply):
         events = []
         with suppress(ApiError):  # what follows an array's end
             for frame in self._deframer.feed(chunk):
-                events.append((frame, data := as_object(frame.data) if frame.data else None))
+                data = as_object(frame.data) if frame.data else None
+                events.append((frame, data))
                 self._writer.forward(frame, data)
         return self._view(chunk, events)
 
@@ -225,7 +231,8 @@ class EventSourceReader(Reader):
 
     def __init__(self, call: Call, updates: Iterator[Update], last_id: str | None) -> None:
         super().__init__(call, updates)
-        self._number, self._skipped = 0, _number_in(last_id, call.asked.id) if last_id else 0
+        self._number = 0  # of the latest event
+        self._skipped = _number_in(last_id, call.asked.id) if last_id else 0
 
     def _view(self, chunk: bytes, events: list[tuple[Frame, Json | None]]) -> bytes:
         shown = []

@@ -77,7 +77,8 @@ def unpacked(request: bytes, entry: Entry, log: bytes, reader: Call) -> Call:
         editors=(partial(GivenId, response_id(entry)),) if entry.background else (),
         answer_of=entry.id,
         already_sent=log,
-    ).with_body(split_object(Raw(body)))
+    )
+    call = call.with_body(split_object(Raw(body)))
     return call.asking(replace(call.asked, model=head.model, echoed=head.echoed))
 
 

@@ -91,7 +91,7 @@ class Writer:
 
     def __init__(self, store: AnswerStore, saver: "Saver", entry: Entry, call: Call) -> None:
         self.entry = self._saved = entry  # with, and without, what is not saved yet
-        self.is_kept = True  # the store holds the answer, and this writer its lease
+        self._is_kept = True  # the store holds the answer, or is still being offered it
         self.closed = threading.Event()
         self._store, self._saver, self._server, self._caller = store, saver, call.server, call.caller
         self._keys = hidden_keys(call)
@@ -102,11 +102,12 @@ class Writer:
         self._request: bytes | None = None  # until it is saved
         self._saved_at = self._read_at = monotonic()
         self._ended_at = inf
-        self._is_stopped = self._store_fails = False
+        self._is_stopped = False
+        self._store_fails = not entry.is_stored
         self._all_offered = threading.Event()  # the store has taken or refused the latest change
 
-        self._to_client: _Feed | None = None
-        self._untold: list[bytes] = []  # the chunks that have not gone into the feed
+        self._feed: _Feed | None = None
+        self._unfed: list[bytes] = []  # the chunks that have not gone into the feed
         saver.add(self)
 
     @property
@@ -115,11 +116,16 @@ class Writer:
         return not self._is_stopped
 
     @property
+    def is_safe(self) -> bool:
+        """The store holds the answer, and takes its changes."""
+        return self._is_kept and not self._store_fails
+
+    @property
     def backlog(self) -> int:
         """The bytes that wait in memory, for the store or for the first client."""
-        unsaved = self.entry.log_bytes - self._saved.log_bytes if self.is_kept else 0
-        feed = self._to_client
-        return len(self._events) + unsaved + (feed.size if feed else 0)
+        unsaved = self.entry.log_bytes - self._saved.log_bytes if self._is_kept else 0
+        feed = self._feed
+        return len(self._events) + len(self._request or b"") + unsaved + (feed.size if feed else 0)
 
     def note_request(self, request: bytes, takeovers: int, stream: bool) -> None:
         """The request has passed the hook. With no `request`, the answer cannot be taken over."""
@@ -134,27 +140,28 @@ class Writer:
             self._events.clear()
             if chunks or fields:
                 self._all_offered.clear()
-                self._unsaved += chunks if self.is_kept else ()
-                self._untold += chunks
+                if self._is_kept:
+                    self._unsaved += chunks
+                self._unfed += chunks
                 count, size = self.entry.chunks + len(chunks), self.entry.log_bytes + sum(map(len, chunks))
                 self.entry = replace(self.entry, chunks=count, log_bytes=size, **fields)
-            if self._store_fails or not self.is_kept:
-                self._tell(self.entry)
+            if not self.is_safe:
+                self._feed_up_to(self.entry)
 
     def save_now(self) -> bool:
         """Waits for the store, and says whether it has all so far."""
         self._saver.hurry()
-        while self.is_kept and not self._store_fails and not self._all_offered.wait(SAVE_SECONDS):
+        while self.is_safe and not self._all_offered.wait(SAVE_SECONDS):
             pass
-        return self.is_kept and not self._store_fails
+        return self.is_safe
 
     def for_first_client(self) -> Iterator[Update]:
         """Call it before `start`. It ends early if the answer passes out of this writer's hands."""
-        self._to_client = _Feed()
-        return self._to_client.updates(self.entry)
+        self._feed = _Feed()
+        return self._feed.updates(self.entry)
 
     def first_client_left(self) -> None:
-        self._to_client, self._read_at = None, monotonic()
+        self._feed, self._read_at = None, monotonic()
 
     def start(self, reply: Reply) -> None:
         self._caller.has_left = self._must_stop
@@ -170,18 +177,21 @@ class Writer:
     def next_change(self) -> Change | None:
         with self._lock:
             self.amend()
-            is_due = not self._all_offered.is_set() or self._store_fails or monotonic() > self._saved_at + RENEW_SECONDS
-            return self._store.change(self._saved, self.entry, [*self._unsaved], self._request) if is_due else None
+            has_news = self._store_fails or not self._all_offered.is_set()
+            if has_news or monotonic() > self._saved_at + RENEW_SECONDS:
+                return self._store.change(self._saved, self.entry, [*self._unsaved], self._request)
+            return None
 
     def note_result(self, change: Change, unread_seconds: float | None) -> None:
         if unread_seconds is None:
-            self._find_out_why()
+            self._note_refusal()
             return
         with self._lock:
             self._note_saved(change.entry)
-            self._request = self._request if change.request is None else None
+            if change.request is not None:
+                self._request = None
             self._read_at = max(self._read_at, self._saved_at - unread_seconds)
-            self._tell(change.entry)
+            self._feed_up_to(change.entry)
             if self._is_all_in(change.entry):
                 self._all_offered.set()
                 if not change.entry.writer:
@@ -190,7 +200,8 @@ class Writer:
     def note_failure(self) -> None:
         with self._lock:
             self._store_fails = True
-            if not self._saver.has_room_for(self) or monotonic() > self._ended_at + RETRY_SECONDS:
+            patience = 0 if self._saver.is_crowded else RETRY_SECONDS
+            if not self._saver.has_room_for(self) or monotonic() >= self._ended_at + patience:
                 self._go_on_unkept()
             self.amend()
 
@@ -209,7 +220,7 @@ class Writer:
         except BaseException:  # such as SystemExit in a hook. This thread has nobody to raise it to
             log.exception("request %s failed inside the gateway", reply.call.id)
         finally:
-            self._tell_no_more()
+            self._end_feed()
             self.closed.set()
 
     def _take_all(self, reply: Reply) -> None:
@@ -246,7 +257,7 @@ class Writer:
     def _write(self, data: bytes) -> None:
         with self._lock:
             self._events += data
-            if self._store_fails or not self.is_kept:
+            if not self.is_safe:
                 self.amend()
         self._wait_for_room()
 
@@ -255,6 +266,7 @@ class Writer:
             sleep(SAVE_SECONDS)
 
     def _head(self, reply: Reply) -> dict[str, Any]:
+        """The entry's fields that come with the first chunk."""
         return {} if self.entry.status else {"status": reply.status, "headers": kept_headers(reply)}
 
     def _end(self, chunks: Iterable[bytes] = (), **fields: Any) -> None:
@@ -273,37 +285,47 @@ class Writer:
 
     def _hands_over(self) -> bool:
         """A worker that is told to stop gives up at once what another can go on with."""
-        is_safe = self.is_kept and not self._store_fails
-        return self._caller.stop_at() < inf and is_safe and self.entry.takeovers_left > 0
+        return self._caller.stop_at() < inf and self.is_safe and self.entry.takeovers_left > 0
 
     def _is_unread(self) -> bool:
-        if self._to_client:
+        if self._feed:
             return False
         is_overdue = not self.entry.background and monotonic() - self._read_at > self._server.unread_timeout
-        return is_overdue or not self.is_kept
+        return is_overdue or not self._is_kept
 
-    def _find_out_why(self) -> None:
+    def _note_refusal(self) -> None:
         """The store refused a change, since it holds another revision or none."""
         found = self._store.read(self.entry.name)
         with self._lock:
             if not found:  # it was emptied, or is full
                 self._go_on_unkept()
-                return
-            stored = found.entry
-            is_own_end = not self.entry.writer and self._is_all_in(stored) and not stored.writer
-            if stored.id == self.entry.id and (is_own_end or (stored.writer and stored.writer == self._saved.writer)):
-                self._note_saved(stored)  # a write that seemed to fail had worked
-                return
-            client_is_ahead = self.entry.chunks - len(self._untold) > self._saved.chunks
-            was_stopped = stored.id != self.entry.id or stored.state in ("cancelled", "deleted")
-            if self._to_client and not was_stopped and (client_is_ahead or stored.state == "lost"):
+            elif self._has_written(found.entry):  # a write that seemed to fail had worked
+                self._note_saved(found.entry)
+            elif self._is_still_needed(found.entry):
                 self._go_on_unkept()
-                return
-            self._tell_no_more()
-            self._is_stopped, self.is_kept = True, False
-            self._saver.remove(self)
+            else:
+                self._end_feed()
+                self._is_stopped, self._is_kept = True, False
+                self._saver.remove(self)
+
+    def _has_written(self, stored: Entry) -> bool:
+        if stored.id != self.entry.id:
+            return False
+        if stored.writer:
+            return stored.writer == self._saved.writer
+        return not self.entry.writer and self._is_all_in(stored)
+
+    def _is_still_needed(self, stored: Entry) -> bool:
+        """Whether the first client can get its answer only from this writer, although the store holds another entry."""
+        if stored.id != self.entry.id:  # only a store that fails lets a name pass on without a stop
+            return self._store_fails
+        if not self._feed or stored.state in ("cancelled", "deleted"):
+            return False
+        client_is_ahead = self.entry.chunks - len(self._unfed) > self._saved.chunks
+        return client_is_ahead or stored.state == "lost"
 
     def _is_all_in(self, stored: Entry) -> bool:
+        """Whether this stored entry has every change so far."""
         return replace(self._store.change(None, self.entry).entry, revision=stored.revision) == stored
 
     def _note_saved(self, stored: Entry) -> None:
@@ -311,21 +333,21 @@ class Writer:
         self._saved, self._saved_at, self._store_fails = stored, monotonic(), False
 
     def _go_on_unkept(self) -> None:
-        self.is_kept, self._unsaved, self._request = False, [], None
+        self._is_kept, self._unsaved, self._request = False, [], None
         self._saver.remove(self)
         self.amend()
 
-    def _tell(self, entry: Entry) -> None:
+    def _feed_up_to(self, entry: Entry) -> None:
         """Gives the first client the log as far as `entry` has it."""
-        count = len(self._untold) - (self.entry.chunks - entry.chunks)
+        count = len(self._unfed) - (self.entry.chunks - entry.chunks)
         if count < 0:
             return
-        chunks, self._untold = self._untold[:count], self._untold[count:]
-        if (feed := self._to_client) and (chunks or entry.state != "running"):
+        chunks, self._unfed = self._unfed[:count], self._unfed[count:]
+        if (feed := self._feed) and (chunks or entry.state != "running"):
             feed.put(Update(entry, chunks, is_last=entry.state != "running"))
 
-    def _tell_no_more(self) -> None:
-        if feed := self._to_client:
+    def _end_feed(self) -> None:
+        if feed := self._feed:
             feed.end()
 
     def _without_keys(self, data: bytes) -> bytes:
@@ -345,6 +367,11 @@ class Saver:
         self._hurried = threading.Event()
         self._is_running = False
 
+    @property
+    def is_crowded(self) -> bool:
+        """Answers that have ended hold no slot, and a failing store would let them pile up."""
+        return len(self._writers) > 2 * self._store.server.max_streams
+
     def add(self, writer: Writer) -> None:
         with self._lock:
             if not self._is_running:
@@ -355,6 +382,11 @@ class Saver:
     def remove(self, writer: Writer) -> None:
         with self._lock:
             self._writers.discard(writer)
+
+    def has_answer(self, name: str) -> bool:
+        """Whether a usable answer of this name is being written here, or has yet to be saved."""
+        with self._lock:
+            return any(each.entry.name == name and each.entry.is_usable for each in self._writers)
 
     def has_room_for(self, writer: Writer) -> bool:
         """All large backlogs share half of `max_pending_bytes`."""

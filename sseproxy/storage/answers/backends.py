@@ -19,12 +19,15 @@ from sseproxy.storage.sqlite import GIVEN_VALUES, Schema, SqliteFile
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
-PRUNE_ANSWERS = 200  # that expire in one write, so that no answer waits long
+PRUNE_ANSWERS = 200  # expired ones that one write removes, so that no answer waits long
 
 
 class Backend(Protocol):
     def apply(self, changes: Sequence[Change], max_bytes: int) -> list[float | None]:
-        """Then removes what has expired, and the oldest answers of the owner that holds most until the rest fits."""
+        """See `AnswerStore.apply`.
+
+        It then removes what has expired, and the oldest answers of the owner that holds most until the rest fits.
+        """
 
     def read(self, name: str, after: int, count: int) -> Found | None: ...
 
@@ -74,6 +77,8 @@ _PUT_ANSWERS = """INSERT INTO answers VALUES {} ON CONFLICT (name) DO UPDATE SET
     entry = excluded.entry, size = excluded.size, written_at = excluded.written_at, expires_at = excluded.expires_at"""
 _READ = """SELECT entry, written_at, NULL, 0 FROM answers WHERE name = :name AND expires_at > :now UNION ALL
     SELECT NULL, NULL, data, number FROM chunks WHERE name = :name AND number > :after AND number <= :last ORDER BY 4"""
+# The plus keeps SQLite from searching by time.
+_REVISIONS = f"SELECT name, revision, read_at FROM answers WHERE name IN {GIVEN_VALUES} AND +expires_at > ?"
 _EXPIRE = "DELETE FROM answers WHERE name IN (SELECT name FROM answers WHERE expires_at <= ? LIMIT ?)"
 _EVICT = """DELETE FROM answers WHERE name = (SELECT name FROM answers
     WHERE owner = (SELECT owner FROM owners ORDER BY size DESC LIMIT 1) ORDER BY written_at LIMIT 1)"""
@@ -83,22 +88,23 @@ _ROWS_AT_ONCE = 100
 class SqliteBackend:
     def __init__(self, path: Path) -> None:
         self._file = SqliteFile(path, SCHEMA)
-        self._for_reading = SqliteFile(path, SCHEMA)  # so that no reader queues behind a write that waits for a lock
+        self._reader = SqliteFile(path, SCHEMA)  # so that no reader queues behind a write that waits for a lock
 
     def apply(self, changes: Sequence[Change], max_bytes: int) -> list[float | None]:
         with self._file.transaction() as db:
             now = time.time()
-            query = f"SELECT name, revision, read_at FROM answers WHERE name IN {GIVEN_VALUES} AND +expires_at > ?"
-            rows = db.execute(query, [as_text([each.entry.name for each in changes]), now]).fetchall()
+            rows = db.execute(_REVISIONS, [as_text([each.entry.name for each in changes]), now]).fetchall()
             stored = {name: (revision, read_at) for name, revision, read_at in rows}
             results: list[float | None] = []
             accepted = []
             for change in changes:
                 revision, read_at = stored.get(change.entry.name, ("", now))
-                results.append(now - read_at if revision == change.expected else None)
-                if revision == change.expected:
-                    stored[change.entry.name] = (change.entry.revision, read_at)
-                    accepted.append(change)
+                if revision != change.expected:
+                    results.append(None)
+                    continue
+                results.append(now - read_at)
+                stored[change.entry.name] = (change.entry.revision, read_at)
+                accepted.append(change)
             self._write(db, accepted, now)
             db.execute(_EXPIRE, [now, PRUNE_ANSWERS])
             while db.execute("SELECT total(size) FROM owners").fetchall()[0][0] > max_bytes:
@@ -109,7 +115,7 @@ class SqliteBackend:
         return results
 
     def read(self, name: str, after: int, count: int) -> Found | None:
-        with self._for_reading.opened() as db:
+        with self._reader.opened() as db:
             now = time.time()
             rows = db.execute(_READ, {"name": name, "now": now, "after": after, "last": after + count}).fetchall()
         if not (rows and rows[0][0]):
@@ -118,7 +124,7 @@ class SqliteBackend:
         return Found(_entry(entry), now - written_at, [data for _, _, data, _ in chunks])
 
     def request(self, name: str) -> bytes | None:
-        with self._for_reading.opened() as db:
+        with self._reader.opened() as db:
             rows = db.execute("SELECT data FROM chunks WHERE name = ? AND number = 0", [name]).fetchall()
         return rows[0][0] if rows else None
 
@@ -127,7 +133,7 @@ class SqliteBackend:
             db.execute("UPDATE answers SET read_at = ? WHERE name = ?", [time.time(), name])
 
     def close(self) -> None:
-        self._for_reading.close()
+        self._reader.close()
         self._file.close()
 
     def _write(self, db: Connection, changes: list[Change], now: float) -> None:
@@ -243,12 +249,14 @@ class RedisBackend:
     def apply(self, changes: Sequence[Change], max_bytes: int) -> list[float | None]:
         room = self._room_within(max_bytes)
         heads: list[tuple[object, ...]] = []
-        data: list[bytes | None] = []
+        data: list[bytes] = []
         for change in changes:
             entry, has_request = change.entry, change.request is not None
             swap = (entry.name, entry.owner, change.expected, entry.revision, _text(entry), entry.size)
             heads.append((*swap, ceil(change.lifetime * 1000), has_request, change.earlier_chunks, len(change.chunks)))
-            data += [change.request, *change.chunks] if has_request else change.chunks
+            if change.request is not None:
+                data.append(change.request)
+            data += change.chunks
         results = self._connection.run(_APPLY, room, dumps(heads), *data)
         return [None if each < 0 else each / 1000 for each in results]
 
@@ -269,7 +277,7 @@ class RedisBackend:
         self._connection.close()
 
     def _room_within(self, max_bytes: int) -> int:
-        """The ledger's rows come first."""
+        """Under `maxmemory` it is less, so that the ledger's rows still fit."""
         if time.monotonic() > self._room_seen_at + _ROOM_SECONDS:
             with self._connection.opened() as server:
                 held = int(server.hget(_PREFIX, "bytes") or 0)

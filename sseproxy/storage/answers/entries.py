@@ -12,7 +12,6 @@ VERSION = 1  # of the stored format
 LEASE_SECONDS = 5.0  # a writer that is silent for longer has lost its answer
 ENTRY_BYTES, CHUNK_BYTES = 1000, 50  # what a store spends on each, roughly
 
-# The log of a whole or failed answer has its ending. In the later states, each reader writes an error ending itself.
 State = Literal["running", "whole", "failed", "lost", "unread", "cancelled", "deleted"]
 
 
@@ -42,6 +41,20 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     chunks: int = 0  # they are numbered from 1, and each holds whole events
     log_bytes: int = 0
     request_bytes: int = 0
+
+    @property
+    def is_stored(self) -> bool:
+        return bool(self.revision)
+
+    @property
+    def is_usable(self) -> bool:
+        """It is whole, or may become so."""
+        return self.state in ("running", "whole")
+
+    @property
+    def has_ending(self) -> bool:
+        """Its log has one. In the other states that are over, each reader writes an error ending itself."""
+        return self.state in ("whole", "failed")
 
     @property
     def size(self) -> int:

@@ -3,17 +3,20 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from sseproxy.config.schema import Server
 from sseproxy.core.errors import ConfigError
 from sseproxy.storage.answers.backends import Backend, RedisBackend, SqliteBackend
-from sseproxy.storage.answers.entries import Change, Entry, Found, State
+from sseproxy.storage.answers.entries import LEASE_SECONDS, Change, Entry, Found, State
 from sseproxy.storage.location import RedisAddress, StoreError, UnusableStore
+
+T = TypeVar("T")
 
 log = logging.getLogger("sseproxy")
 
@@ -34,21 +37,17 @@ class AnswerStore:
         """The entry, with up to `count` of the chunks that follow chunk number `after`."""
         if self._is_unused():
             return None
-        with self._watched():
-            return self._backend.read(name, after, count)
+        return self._ask(lambda: self._backend.read(name, after, count))
 
     def request(self, name: str) -> bytes | None:
-        with self._watched():
-            return self._backend.request(name)
+        return self._ask(lambda: self._backend.request(name))
 
     def mark_read(self, name: str) -> None:
-        with self._watched():
-            self._backend.mark_read(name)
+        self._ask(lambda: self._backend.mark_read(name))
 
     def apply(self, changes: Sequence[Change]) -> list[float | None]:
         """For each change, the seconds since its answer was last read, or None if another change came first."""
-        with self._watched():
-            results = self._backend.apply(changes, self.server.kept_answers_bytes)
+        results = self._ask(lambda: self._backend.apply(changes, self.server.kept_answers_bytes))
         if self._is_failing:
             self._is_failing = False
             log.warning("Answers are being kept again")
@@ -70,10 +69,12 @@ class AnswerStore:
         return None if self.apply([change]) == [None] else change.entry
 
     def end(self, entry: Entry, state: State) -> Entry | None:
-        """Ends an answer over its writer's head, or deletes one. Returns None if it is gone."""
+        """Stops an answer, whoever holds its lease, or deletes one. Returns None if it is gone."""
         while state == "deleted" or entry.state == "running":
             ended = replace(entry, state=state)
-            if stored := self.swap(entry, replace(ended, chunks=0, log_bytes=0) if state == "deleted" else ended):
+            if state == "deleted":
+                ended = replace(ended, chunks=0, log_bytes=0)
+            if stored := self.swap(entry, ended):
                 return stored
             found = self.read(entry.name)
             if not found or found.entry.id != entry.id:
@@ -105,12 +106,25 @@ class AnswerStore:
         """A file is made only when there is something to keep."""
         return isinstance(self.location, Path) and not self.location.exists()
 
-    @contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _ask(self, question: Callable[[], T]) -> T:
         try:
-            yield
+            return _again_after_pause(question)
         except StoreError as error:
             if not self._is_failing:
                 self._is_failing = True
                 log.warning("Answers cannot be kept or read, and their first clients still get them: %s", error)
             raise
+
+
+def _again_after_pause(question: Callable[[], T]) -> T:
+    """A process that wakes from a pause can find its time-out over, although the store has answered.
+
+    Its writers would then give their clients more of answers that others have taken over. No change is made twice.
+    """
+    began = time.monotonic()
+    try:
+        return question()
+    except StoreError:
+        if time.monotonic() - began < LEASE_SECONDS:  # a store's own time-outs are shorter
+            raise
+    return question()
