@@ -44,7 +44,7 @@ def checked_group(name: str) -> str:
 
 def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) -> Groups:
     """By some of day, key, provider, model, team, user and tag:NAME. A request that lacks one has an empty label."""
-    labels = ["period" if name == "day" else "tags" if name.startswith("tag:") else name for name in by]
+    labels = [_stored_label(name) for name in by]
     plain = [label for label in labels if label in LABELS]
     daily = _smallest_series(ledger, plain, first_day, last_day)
     if plain == labels:
@@ -52,7 +52,7 @@ def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) ->
 
     # Only requests with a team, a user or tags are in a breakdown. The others are what is left of the days'
     # totals, which are read last so that they hold every request that the other reads saw.
-    series = next(name for name, has in BREAKDOWNS.items() if Counter(labels) <= Counter(has) or name == "by_all")
+    series = _smallest_breakdown(labels)
     attributed = [
         *ledger.totals(series, labels, first_day, last_day).items(),
         *_of_format_2(ledger, labels, first_day, last_day),
@@ -64,14 +64,29 @@ def grouped(ledger: Ledger, by: Sequence[str], first_day: str, last_day: str) ->
     for values, sums in attributed:
         unattributed = tuple(value if label in LABELS else "" for label, value in zip(labels, values, strict=True))
         parts[unattributed].append(tuple(-amount for amount in sums))
-        parts[tuple(map(_label, by, values))].append(sums)
+        parts[tuple(map(_shown_value, by, values))].append(sums)
     groups = {values: added(each) for values, each in parts.items()}
+    # The subtraction leaves rounding errors, and groups with nothing in them.
     rounded = {values: sums._replace(usd=abs(round(sums.usd, 9))) for values, sums in groups.items()}
     return {values: sums for values, sums in rounded.items() if any(sums)}
 
 
+def _stored_label(name: str) -> str:
+    if name.startswith("tag:"):
+        return "tags"
+    return "period" if name == "day" else name
+
+
+def _smallest_breakdown(labels: list[str]) -> Series:
+    """Labels are counted, since a report by two tags needs each request's tags together."""
+    for series, filled in BREAKDOWNS.items():
+        if Counter(labels) <= Counter(filled):
+            return series
+    return "by_all"
+
+
 def _smallest_series(ledger: Ledger, labels: list[str], first_day: str, last_day: str) -> Series:
-    """Of those that have these labels and every request of these days."""
+    """The smallest that has these labels and every request of these days."""
     if not _is_in_models(ledger, first_day):
         return "days"
     if "key" not in labels:
@@ -104,7 +119,8 @@ def _of_format_2(
             yield tuple(known.get(label, "") for label in labels), sums
 
 
-def _label(name: str, value: str) -> str:
+def _shown_value(name: str, value: str) -> str:
+    """All of a request's tags are stored as one value."""
     if not name.startswith("tag:"):
         return value
     return msgspec.json.decode(value, type=dict[str, str]).get(name.removeprefix("tag:"), "")
@@ -114,16 +130,23 @@ def usage_as_table(by: Sequence[str], groups: Groups) -> str:
     if not groups:
         return "No requests in this period.\n"
     total = added(groups.values())
-    lines = [(*by, *_HEADINGS, "cost")]
-    for labels, sums in [*sorted(groups.items()), (("total", *[" "] * (len(by) - 1)), total)]:
-        counts = (f"{count:,}" for count in sums[: len(_HEADINGS)])
-        lines.append((*(label or "-" for label in labels), *counts, dollars(sums.usd, sums.unpriced)))
+    lines = [[*by, *_HEADINGS, "cost"]]
+    for labels, sums in sorted(groups.items()):
+        lines.append([label or "-" for label in labels] + _figures(sums))
+    lines.append(["total"] + [""] * (len(by) - 1) + _figures(total))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    layout = "  ".join(f"{{:{'<' if index < len(by) else '>'}{width}}}" for index, width in enumerate(widths))
-    text = "".join(layout.format(*line) + "\n" for line in lines)
+    text = ""
+    for line in lines:
+        names = map(str.ljust, line[: len(by)], widths)
+        figures = map(str.rjust, line[len(by) :], widths[len(by) :])
+        text += "  ".join([*names, *figures]) + "\n"
     if total.unpriced:
         text += f"\nRequests that lack a price or their full usage: {total.unpriced:,}\n"
     return text
+
+
+def _figures(sums: Totals) -> list[str]:
+    return [*(f"{count:,}" for count in sums[: len(_HEADINGS)]), dollars(sums.usd, sums.unpriced)]
 
 
 def usage_as_json(by: Sequence[str], groups: Groups) -> str:
@@ -192,14 +215,12 @@ def _of_story(story: Story) -> str:
         lines.append("  The request that began it has no row: it is still running, or its worker was killed.")
     for row in story.rows:
         target = f" at {row.provider}/{row.provider_model}, {cost_of(row)}" if row.attempts else ""
-        lines.append(
-            f"  {clock(row.started_at)}  {row.id}  {row.key or 'a caller'} {story.role(row)}{target}: {row.ending}"
-        )
+        deed = f"{row.key or 'a caller'} {story.role(row)}{target}"
+        lines.append(f"  {clock(row.started_at)}  {row.id}  {deed}: {row.ending}")
     if story.is_cut:
         lines.append("  More requests read it. These are the newest.")
-    lines.append(
-        f"  In all it cost {dollars(story.usd, story.unpriced)}, and budgets were charged {dollars(story.charged_usd)}."
-    )
+    cost, charged = dollars(story.usd, story.unpriced), dollars(story.charged_usd)
+    lines.append(f"  In all it cost {cost}, and budgets were charged {charged}.")
     return "\n".join(lines)
 
 
@@ -219,9 +240,8 @@ def cost_of_attempt(attempt: Attempt, row: Row) -> str:
     """A row has one charge for all its attempts, so those that lack their usage share an estimate."""
     if not (lacks_usage(attempt) and cost_of(row).startswith(ESTIMATE)):
         return dollars(attempt.usd, lacks_usage(attempt))
-    estimate = ESTIMATE + dollars(
-        row.charged_usd - sum(each.usd or 0 for each in row.attempts if not lacks_usage(each))
-    )
+    reported = sum(each.usd or 0 for each in row.attempts if not lacks_usage(each))
+    estimate = ESTIMATE + dollars(row.charged_usd - reported)
     return estimate if sum(map(lacks_usage, row.attempts)) == 1 else f"part of {estimate}"
 
 

@@ -9,7 +9,7 @@ from sseproxy.formats.responses import history
 from sseproxy.formats.responses.history import Head
 from sseproxy.storage.responses.store import MAX_ITEMS, Account, Store, StoredTurn
 
-MAX_LISTED_FROM = 16
+MAX_LISTED_FROM = 16  # responses whose input items one request may name
 
 _LISTED_ID = re.compile(r"item_(?P<place>[0-9]{1,9})_(?P<response>.+)")
 
@@ -26,11 +26,16 @@ class Conversation:
     continues: bool = False  # the previous response was found, and its items come first
     holders: dict[str, Account] = field(default_factory=dict)  # by id, for what a provider holds
     missing: list[str] = field(default_factory=list)  # ids that the gateway does not hold, though a provider may
-    previous: str | None = None
+    previous: str | None = None  # the request's `previous_response_id`
 
     @property
     def is_whole(self) -> bool:
         return not self.missing
+
+    def add_missing(self, id: str, holder: Account | None) -> None:
+        self.missing.append(id)
+        if holder:
+            self.holders[id] = holder
 
     def without_holder(self) -> str | None:
         """The first missing id that no provider is known to hold for this owner."""
@@ -56,8 +61,7 @@ def gather(
         conversation.items, conversation.continues = earlier.input + earlier.output, True
         conversation.restored = set(range(len(conversation.items)))
     elif previous:
-        conversation.missing.append(previous)
-        conversation.holders |= {previous: earlier} if earlier else {}
+        conversation.add_missing(previous, earlier)
     ids = [head.reference for head in heads if head.reference]
     found = _referenced(store, owner, ids, hold) if store and ids else {}
     for item, head in zip(items, heads, strict=True):
@@ -65,14 +69,14 @@ def gather(
         if isinstance(stored, bytes):
             conversation.restored.add(len(conversation.items))
         elif head.reference:
-            conversation.missing.append(head.reference)
-            conversation.holders |= {head.reference: stored} if stored else {}
+            conversation.add_missing(head.reference, stored)
         conversation.items.append(stored if isinstance(stored, bytes) else item)
     if conversation.restored:
         if sum(map(len, conversation.items)) > max_bytes:
             raise _too_large(max_bytes)
         check_size(b",".join(conversation.items))
-        hold(weight_of(b",".join(each for each in map(found.get, ids) if isinstance(each, bytes))))
+        referenced = [item for item in map(found.get, ids) if isinstance(item, bytes)]  # each as often as it is named
+        hold(weight_of(b",".join(referenced)))
     return conversation
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -55,23 +56,32 @@ class CaptureFile(Struct, kw_only=True):
     echoed: Json = {}
 
 
+class _ProviderCall(NamedTuple):
+    plan: ReplyPlan
+    reader: ResponseReader
+    sent: bytearray
+    received: bytearray
+
+
 class Capture:
     """Follows one request's bytes. `secrets_now` gives what must be masked."""
 
     def __init__(self, folder: Path, limit: int, secrets_now: Callable[[], tuple[str, ...]]) -> None:
         self._folder, self._limit, self._secrets_now = folder, limit, secrets_now
         self._client_in, self._client_out = bytearray(), bytearray()
-        self._calls: list[tuple[ReplyPlan, ResponseReader, bytearray, bytearray]] = []
+        self._calls: list[_ProviderCall] = []
 
     def client_asked(self, body: bytes) -> None:
         self._add(self._client_in, body)
 
     def provider_asked(self, plan: ReplyPlan, body: bytes, reader: ResponseReader) -> None:
-        self._calls.append((plan, reader, self._add(bytearray(), body), bytearray()))
+        call = _ProviderCall(plan, reader, sent=bytearray(), received=bytearray())
+        self._add(call.sent, body)
+        self._calls.append(call)
 
     def provider_said(self, piece: Piece) -> None:
         if self._calls:
-            self._add(self._calls[-1][-1], joined(piece))
+            self._add(self._calls[-1].received, joined(piece))
 
     def client_told(self, data: bytes) -> None:
         self._add(self._client_out, data)
@@ -112,9 +122,8 @@ class Capture:
             with suppress(OSError):
                 path.unlink()
 
-    def _add(self, kept: bytearray, data: bytes) -> bytearray:
+    def _add(self, kept: bytearray, data: bytes) -> None:
         kept += data[: self._limit + _SPARE - len(kept)]
-        return kept
 
     def _body(self, kept: bytearray) -> Body:
         data = self._masked(bytes(kept))

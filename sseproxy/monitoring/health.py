@@ -19,7 +19,7 @@ SHORTEST_SILENCE, LONGEST_SILENCE = 2.0, 60.0  # seconds after which a client th
 LEAST_PATIENCE, MOST_PATIENCE = 10.0, 120.0  # seconds after which a silence counts while it still lasts
 MAX_FAULTS = 5
 MAX_REASON = 300
-_OF_A_KEY = (401, 402, 403, 429)
+_OF_A_KEY = (401, 402, 403, 429)  # these statuses blame the key, and any other the model
 _LASTING = (401, 402, 403, 404)  # one of these is enough to name a model or key
 _OUTAGES: dict[Result, State] = {"failed": "down", "limited": "rate limited", "silent": "hanging"}
 
@@ -102,7 +102,8 @@ class History(Struct, kw_only=True, omit_defaults=True):
             if len(since_outage) < IN_A_ROW:
                 return "recovering"
             results = since_outage
-        return "degraded" if len(results) - results.count("answered") > 1 else "healthy"
+        setbacks = len(results) - results.count("answered")
+        return "degraded" if setbacks > 1 else "healthy"
 
     def note(self, sighting: Sighting, attempt: Attempt) -> None:
         record = sighting.record
@@ -110,25 +111,27 @@ class History(Struct, kw_only=True, omit_defaults=True):
             return
         began = record.started_at + attempt.after_seconds
         ended = began + attempt.seconds
-        model, key = f"model {_text(attempt.model)}", f"key {attempt.key}"
+        model, key = f"model {_storable(attempt.model)}", f"key {attempt.key}"
         if result == "answered":
             self._add(ended, result)
             self._answered(began, ended, attempt.first_output_seconds or attempt.seconds)
             self.faults = {name: fault for name, fault in self.faults.items() if name not in (model, key)}
             return
         went_wrong = began if attempt.first_output_seconds is None else ended - attempt.silent_seconds
-        is_news = went_wrong >= self.answered_at  # unlike a time-out that outlasted a hang
+        is_news = went_wrong >= self.answered_at  # a time-out may end long after the provider has recovered
         sent_status = attempt.status if attempt.sent_status is None else attempt.sent_status
         setback = Setback(
-            model=_text(attempt.model),
+            model=_storable(attempt.model),
             key=attempt.key,
             status=sent_status or None,
-            reason=_text(attempt.error or _silence(attempt, sighting.is_open)),
+            reason=_storable(attempt.error or _silence(attempt, sighting.is_open)),
             request_id=record.id,
         )
         part = key if attempt.key and attempt.status in _OF_A_KEY else model
-        if is_news and self._note_fault(part, went_wrong, ended, setback).since < self.answered_at:
-            return  # the provider's other models or keys work
+        if is_news:
+            fault = self._note_fault(part, went_wrong, ended, setback)
+            if fault.since < self.answered_at:  # the provider's other models or keys work
+                return
         self._add(ended, result)
         self.setback = setback
         if is_news:
@@ -183,7 +186,8 @@ class History(Struct, kw_only=True, omit_defaults=True):
         if attempt.ending != "abandoned" or (has_output and attempt.silent_seconds < FLOWING):
             return "answered"
         fair_wait = min(max(2 * self.usual_wait, SHORTEST_SILENCE), LONGEST_SILENCE)
-        return "silent" if (attempt.silent_seconds if has_output else attempt.seconds) >= fair_wait else None
+        waited = attempt.silent_seconds if has_output else attempt.seconds
+        return "silent" if waited >= fair_wait else None
 
 
 def _blamed(sighting: Sighting, attempt: Attempt) -> Result | None:
@@ -197,7 +201,8 @@ def _blamed(sighting: Sighting, attempt: Attempt) -> Result | None:
         is_configured = attempt.target in sighting.named_targets and sighting.record.operation == "generate"
         was_passed_on = attempt is not sighting.record.attempts[-1]
         return "failed" if is_configured and (names_model or was_passed_on) else None
-    return None if 400 <= status < 500 and status not in (401, 402, 403, 408) else "failed"
+    is_callers_fault = 400 <= status < 500 and status not in (401, 402, 403, 408)
+    return None if is_callers_fault else "failed"
 
 
 def _silence(attempt: Attempt, is_open: bool) -> str:
@@ -207,5 +212,6 @@ def _silence(attempt: Attempt, is_open: bool) -> str:
     return f"The answer stalled for {attempt.silent_seconds:.1f} s, {sequel}."
 
 
-def _text(text: str) -> str:
+def _storable(text: str) -> str:
+    """JSON cannot carry a lone surrogate."""
     return text[:MAX_REASON].encode(errors="replace").decode()

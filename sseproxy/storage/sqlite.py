@@ -106,7 +106,8 @@ class SqliteFile:
                     self.path.touch(mode=0o600, exist_ok=False)
             self._inode = _inode_of(self.path)
         if self.path and not self.path.is_file():
-            raise UnusableStore(str(self._missing())) if self.path.exists() else self._missing()
+            missing = self._missing()
+            raise UnusableStore(str(missing)) if self.path.exists() else missing  # a folder is not an empty store
         address = f"{self.path.absolute().as_uri()}?mode=rw" if self.path else ":memory:"
         return sqlite3.connect(address, self._timeout, uri=True, isolation_level=None, check_same_thread=False)
 

@@ -101,7 +101,7 @@ def test_keeping_and_deleting_at_random_loses_nothing_and_leaves_nothing(store_a
 @pytest.mark.parametrize("length", [0, 1, 2, 33, 5000])
 @pytest.mark.parametrize("kinds", [1, 2, 10**9])
 def test_a_list_survives_its_tree(length, kinds):
-    chance, tree = random.Random(length), Tree()
+    chance, tree = random.Random(length), Tree(None)
     items = [b"%d" % chance.randrange(kinds) for _ in range(length)]
     root = tree.add_list(items)
     assert read_lists([root], lambda names: {name: tree.nodes[name] for name in names}) == [items]

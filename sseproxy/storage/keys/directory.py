@@ -42,8 +42,10 @@ class Directory:
     @property
     def needed(self) -> bool:
         """A store that was never read may hold keys."""
-        stored = self.start()
-        return self._needed or bool(stored and (stored.has_had_keys or not (stored.was_read or self._no_auth)))
+        if not (stored := self.start()):
+            return self._needed
+        may_hold_keys = not stored.was_read and not self._no_auth
+        return self._needed or stored.has_had_keys or may_hold_keys
 
     @property
     def unread(self) -> bool:
@@ -63,7 +65,8 @@ class Directory:
         """Only hashes are compared, so the time that this takes tells nothing about a key."""
         digests = [digest_of(each) for each in offered]
         stored = self.start()
-        if (key := self._first(digests)) is None and stored and any(each.startswith(PREFIX) for each in offered):
+        key = self._first(digests)
+        if not key and stored and any(each.startswith(PREFIX) for each in offered):
             stored.refresh_early()
             return self._first(digests)
         return key
@@ -73,7 +76,8 @@ class Directory:
 
     def listed(self) -> list[Key]:
         stored = self.start()
-        return [key for _, key in sorted(((stored.by_name if stored else {}) | self._by_name).items())]
+        by_name = (stored.by_name if stored else {}) | self._by_name
+        return [by_name[name] for name in sorted(by_name)]
 
     def teams(self) -> dict[str, Team]:
         stored = self.start()
@@ -89,9 +93,8 @@ class Directory:
             if team := stored.teams.get(name):
                 return team
             if not stored.was_read:
-                raise GatewayError(
-                    503, "The gateway cannot read its stored teams. Its log has the cause.", retry_after=1
-                )
+                message = "The gateway cannot read its stored teams. Its log has the cause."
+                raise GatewayError(503, message, retry_after=1)
         raise CallerError(403, f"The team {name!r} is not defined. An admin can add it, also with no limits.")
 
     def refresh(self) -> None:

@@ -196,7 +196,7 @@ def as_words(settings: Settings) -> str:
 
 def _changed(old: ClientKey, settings: Settings) -> ClientKey:
     """The rules are those of a [keys] table."""
-    with _as_bad_setting("keys.."):
+    with _as_bad_setting("keys.."):  # the entry's name, between the dots, is empty
         refuse_unknown(settings, KEY_SETTINGS)
         return key_entry("", {**asdict(old), **settings})
 

@@ -16,6 +16,7 @@ HOLD_SECONDS = 30.0  # a hold that is not renewed lapses, so a killed worker blo
 LOST_SECONDS = 7 * 86400  # for which a worker that was only paused can learn that its requests have their rows
 NEWEST = 2**63 - 1  # a position after every row's
 MAX_PROBES = 20_000  # index entries that one call looks at
+MAX_RATE = 2**62  # requests a minute; a higher limit would not fit the stores' integers
 PRUNE_ROWS = 1000  # at a time, so that no request waits long for the ledger
 
 
@@ -122,10 +123,12 @@ def index_update(after: int, entries: Sequence[Entry]) -> IndexUpdate:
 
 
 def marks_of(entries: Iterable[Entry]) -> list[tuple[int, int]]:
+    """Each mark's digest, with its row's position."""
     return [(mark_digest(mark), position) for position, row in entries for mark in row_marks(row)]
 
 
 def row_marks(row: Row) -> set[str]:
+    """The terms by which a search finds the row."""
     marks = {f"id:{row.id}", f"ending:{row.ending}"}
     named = {
         "key": row.key,

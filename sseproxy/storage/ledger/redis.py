@@ -18,6 +18,7 @@ from sseproxy.storage.ledger.interface import (
     HOLD_SECONDS,
     LOST_SECONDS,
     MAX_PROBES,
+    MAX_RATE,
     MINUTE,
     NEWEST,
     PRUNE_ROWS,
@@ -273,13 +274,12 @@ class RedisLedger:
 
     def admit(self, rates: Sequence[tuple[str, int]], rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
         given = encode([(period, _field(key), room) for (period, key), room in rooms])
-        places = encode([(f"sseproxy:admissions:{key}", str(min(limit, 2**62) - 1)) for key, limit in rates])
+        places = encode([(f"sseproxy:admissions:{key}", str(min(limit, MAX_RATE) - 1)) for key, limit in rates])
         return _ADMISSION.decode(self._connection.run(ADMIT, self._writer, given, places))
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
-        found = _ARRAYS.decode(
-            self._connection.run(BALANCES, encode([(period, _field(key)) for period, key in meters]))
-        )
+        given = encode([(period, _field(key)) for period, key in meters])
+        found = _ARRAYS.decode(self._connection.run(BALANCES, given))
         return {meter: amount for meter, (amount,) in zip(meters, found, strict=True)}
 
     def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
@@ -331,7 +331,8 @@ class RedisLedger:
             return dict(server.zrangebyscore("sseproxy:cooldowns", time.time(), "+inf", withscores=True))
 
     def prune(self, cutoffs: Cutoffs) -> bool:
-        old = self.entries(PRUNE_ROWS, before=int(cutoffs.requests * 1000) * _PER_MILLISECOND or 1, oldest_first=True)
+        first_kept = int(cutoffs.requests * 1000) * _PER_MILLISECOND
+        old = self.entries(PRUNE_ROWS, before=max(first_kept, 1), oldest_first=True)
         with self._connection.opened() as server:
             if old:
                 server.zrem("sseproxy:marks", *_members(marks_of(old)))
@@ -375,7 +376,8 @@ def _field(*labels: str) -> str:
 
 
 def _sums(totals: Mapping[Bucket, Totals], meters: Mapping[Meter, float]) -> bytes:
-    parts = [*totals.items(), *((("meters", *meter), [amount]) for meter, amount in meters.items())]
+    of_meters = [(("meters", *meter), [amount]) for meter, amount in meters.items()]
+    parts = [*totals.items(), *of_meters]
     return encode([(series, period, _field(*labels), amounts) for (series, period, *labels), amounts in parts])
 
 

@@ -16,6 +16,7 @@ from sseproxy.storage.ledger.interface import (
     HOLD_SECONDS,
     LOST_SECONDS,
     MAX_PROBES,
+    MAX_RATE,
     MINUTE,
     NEWEST,
     PRUNE_ROWS,
@@ -60,7 +61,7 @@ def _field(name: str, part: str = "") -> str:
     return f"json_extract(json, '$[{Row.__struct_fields__.index(name)}]{part}')"
 
 
-def _sums(name: str, labels: tuple[str, ...]) -> str:
+def _sums_table(name: str, labels: tuple[str, ...]) -> str:
     key = ", ".join(("series", *labels))
     return f"CREATE TABLE IF NOT EXISTS {name} ({key}, {', '.join(Totals._fields)}, PRIMARY KEY ({key})) WITHOUT ROWID"
 
@@ -85,9 +86,9 @@ CREATE VIEW IF NOT EXISTS attempts (id, number, {", ".join(_ATTEMPT_COLUMNS)}) A
 CREATE VIEW IF NOT EXISTS flaws (id, number, flaw)
     AS SELECT requests.id, each.key + 1, json_extract(each.value, '$.flaw')
     FROM requests, json_each(requests.attempts) AS each WHERE json_extract(each.value, '$.flaw') IS NOT NULL;
-{_sums("totals", LABELS)};
-{_sums("breakdowns", ALL_LABELS)};
-{_sums("attributed", ATTRIBUTED_LABELS)};
+{_sums_table("totals", LABELS)};
+{_sums_table("breakdowns", ALL_LABELS)};
+{_sums_table("attributed", ATTRIBUTED_LABELS)};
 CREATE TABLE IF NOT EXISTS meters (period, key, amount, PRIMARY KEY (period, key)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS holds (period, key, writer, amount, until, PRIMARY KEY (key, period, writer)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS admissions (key, number, at, PRIMARY KEY (key, number)) WITHOUT ROWID;
@@ -110,7 +111,10 @@ _CARRY = """INSERT INTO meters VALUES (?, ?, ?)
 
 
 def _given(columns: int) -> str:
-    """Takes all rows as one JSON text. `executemany` would queue for the GIL after each, holding the lock."""
+    """Selects the rows in `:given`, a JSON list of lists, as columns c0, c1 and so on.
+
+    `executemany` would queue for the GIL after each row, while it holds the file's lock.
+    """
     elements = ", ".join(f"json_extract(value, '$[{index}]') AS c{index}" for index in range(columns))
     return f"SELECT {elements} FROM json_each(CAST(:given AS TEXT)) WHERE true"
 
@@ -138,7 +142,7 @@ _RESERVE = f"{_HOLD} WHERE NOT EXISTS (SELECT 1 FROM ({_given(4)}) WHERE {_SPENT
 _STANDING = f"SELECT {_SPENT}, {_HELD_BY_OTHERS} FROM ({_given(2)})"
 _BALANCES = f"SELECT {_SPENT} FROM ({_given(2)})"
 
-# A key's admissions are numbered. There is room if the one that is its limit's places back is over a minute old.
+# A key's admissions are numbered. With a limit of N, there is room if the Nth latest is over a minute old.
 _NEXT = "coalesce((SELECT max(number) FROM admissions WHERE key = c0), 0) + 1"
 _BLOCKED_SINCE = f"(SELECT at FROM admissions WHERE key = c0 AND number = {_NEXT} - c1 AND abs(:now - at) < {MINUTE})"
 _ADMIT = f"""INSERT INTO admissions SELECT c0, {_NEXT}, :now FROM ({_given(2)})
@@ -236,15 +240,15 @@ class SqliteLedger:
             return db.execute(_RESERVE, {"given": given, "writer": self._writer, "now": time.time()}).rowcount > 0
 
     def admit(self, rates: Sequence[tuple[str, int]], rooms: Sequence[tuple[Meter, float]] = ()) -> Admission:
-        now, meters = time.time(), encode([meter for meter, _ in rooms])
-        values = {"given": encode([(key, min(limit, 2**62)) for key, limit in rates]), "now": now}
+        now = time.time()
+        of_meters = {"given": encode([meter for meter, _ in rooms]), "writer": self._writer, "now": now}
+        of_rates = {"given": encode([(key, min(limit, MAX_RATE)) for key, limit in rates]), "now": now}
         with self._file.opened() as db:
-            asked = {"given": meters, "writer": self._writer, "now": now}
-            standing = db.execute(_STANDING, asked).fetchall() if rooms else []
+            standing = db.execute(_STANDING, of_meters).fetchall() if rooms else []
             used_up = any(spent >= room for (spent, _), (_, room) in zip(standing, rooms, strict=True))
-            if used_up or not rates or db.execute(_ADMIT, values).rowcount:
+            if used_up or not rates or db.execute(_ADMIT, of_rates).rowcount:
                 return Admission([0] * len(rates), standing)
-            waits = [wait for (wait,) in db.execute(_WAITS, values).fetchall()]
+            waits = [wait for (wait,) in db.execute(_WAITS, of_rates).fetchall()]
         return Admission(waits if any(waits) else [1] * len(rates), standing)  # room may have come since
 
     def balances(self, meters: Sequence[Meter]) -> dict[Meter, float]:
@@ -253,7 +257,9 @@ class SqliteLedger:
         return {meter: amount for meter, (amount,) in zip(meters, found, strict=True)}
 
     def totals(self, series: Series, by: Sequence[str], since: str, until: str) -> dict[tuple[str, ...], Totals]:
-        labels = ", ".join(ALL_LABELS[ALL_LABELS.index(label)] for label in by)
+        if not set(by) <= set(ALL_LABELS):  # they become a part of the query
+            raise ValueError(f"{by} has an unknown label")
+        labels = ", ".join(by)
         sums = ", ".join(f"sum({name})" for name in Totals._fields)
         query = f"""SELECT {labels}, {sums} FROM {_table(series)}
             WHERE series = ? AND period BETWEEN ? AND ? GROUP BY {labels}"""
@@ -281,7 +287,8 @@ class SqliteLedger:
                 {_ALSO_MARKED * len(others)} ORDER BY position DESC LIMIT ?"""
             found = [each for (each,) in db.execute(matching, [rarest, reach[rarest], before - 1, *others, count])]
             entries = _entries(db, f"rowid IN ({', '.join(map(str, found))}) ORDER BY rowid DESC")
-        return entries, found[-1] if len(found) == count else reach[rarest] or None
+        older = found[-1] if len(found) == count else reach[rarest]
+        return entries, older or None
 
     def indexed_to(self) -> int:
         with self._file.opened() as db:

@@ -142,12 +142,14 @@ def story_of(ledger: Ledger, row: Row) -> Story | None:
     answer_id = row.answer_of or row.id
     first = [row] if row.id == answer_id else _collect(ledger, f"id:{answer_id}", 1)
     newest = _collect(ledger, f"answer:{answer_id}", MAX_STORY + 1)
+    is_cut = len(newest) > MAX_STORY
     # Those that called a provider hold the cost, so no number of readers may push them out.
-    paying = _collect(ledger, f"takeover:{answer_id}", MAX_STORY) if len(newest) > MAX_STORY else []
+    paying = _collect(ledger, f"takeover:{answer_id}", MAX_STORY) if is_cut else []
     others = {each.id: each for each in (*newest[:MAX_STORY], *paying, row) if each.id != answer_id}
     if not others:
         return None
-    return Story(answer_id, first + sorted(others.values(), key=lambda each: each.started_at), len(newest) > MAX_STORY)
+    in_order = sorted(others.values(), key=lambda each: each.started_at)
+    return Story(answer_id, first + in_order, is_cut)
 
 
 def _collect(ledger: Ledger, mark: str, count: int) -> list[Row]:
@@ -159,6 +161,7 @@ def _collect(ledger: Ledger, mark: str, count: int) -> list[Row]:
 
 
 def _page(ledger: Ledger, marks: list[str], count: int, before: int) -> Page:
+    """Reads the rows that the index has yet to reach, and then those that it finds. One extra row shows a next page."""
     indexed_to = ledger.indexed_to() if marks else 0
     limit = MAX_UNINDEXED if marks else count + 1
     entries = ledger.entries(limit, indexed_to, before)
@@ -167,4 +170,6 @@ def _page(ledger: Ledger, marks: list[str], count: int, before: int) -> Page:
         more, older = ledger.marked([mark_digest(mark) for mark in marks], count + 1, min(before, indexed_to + 1))
         entries += more
     found = [(position, row) for position, row in entries if row_marks(row).issuperset(marks)]
-    return Page([row for _, row in found[:count]], found[count - 1][0] if len(found) > count else older)
+    if len(found) > count:
+        older, _ = found[count - 1]
+    return Page([row for _, row in found[:count]], older)

@@ -72,6 +72,7 @@ class Cutoffs(NamedTuple):
 
 
 ENDINGS = Totals._fields[1:5]
+# The first fields of `Totals`: for one request with this ending, and for none.
 _ONE = {ending: (1, *(int(ending == each) for each in ENDINGS)) for ending in ENDINGS}
 _NONE = (0,) * (1 + len(ENDINGS))
 

@@ -111,7 +111,7 @@ class SqliteBackend:
         self._reader = SqliteFile(path, SCHEMA)  # with a connection of their own, reads hold up no write
 
     def put(self, names: Mapping[str, str], nodes: Mapping[str, Node], now: float) -> None:
-        data = [node.data for node in nodes.values()]
+        data = [node.data for node in nodes.values()]  # bound as one value, in which each node has its place
         starts = accumulate(map(len, data), initial=1)
         places = {name: (node.children, next(starts), len(node.data)) for name, node in nodes.items()}
         values = {"places": as_text(places), "data": b"".join(data)}
@@ -126,9 +126,8 @@ class SqliteBackend:
         return dict(self._read(query, as_text(names), since))
 
     def size_of(self, digests: Sequence[str]) -> int:
-        [(size,)] = self._read(
-            f"SELECT total(length(data)) FROM nodes WHERE digest IN {GIVEN_VALUES}", as_text(digests)
-        )
+        query = f"SELECT total(length(data)) FROM nodes WHERE digest IN {GIVEN_VALUES}"
+        [(size,)] = self._read(query, as_text(digests))
         return int(size)
 
     def nodes(self, digests: Sequence[str]) -> dict[str, Node]:
@@ -146,7 +145,7 @@ class SqliteBackend:
     def prune(self, since: float, max_bytes: int) -> bool:
         with self._file.opened() as db:
             expired = db.execute(_OLDEST, [since, PRUNE_NAMES]).rowcount
-            count = 1
+            count = 1  # it grows, so that a store which is far too full needs few rounds
             while db.execute(_USED_BYTES).fetchall()[0][0] > max_bytes:
                 if not db.execute(_OLDEST_OF_LARGEST, [count]).rowcount:
                     break

@@ -35,7 +35,7 @@ class Tree:
     Nodes of version 1 have no tag, and count as one more owner's.
     """
 
-    def __init__(self, owner: str | None = None) -> None:
+    def __init__(self, owner: str | None) -> None:
         self.nodes: dict[str, Node] = {}
         self._tag = digest(repr(owner).encode())[:_TAG_LENGTH]
 

@@ -1,4 +1,4 @@
-"""Responses and their items by id, each within reach of one client key."""
+"""Responses and their items by id, each within reach of one owner."""
 
 import logging
 import os
@@ -44,24 +44,24 @@ class StoredTurn(NamedTuple):
     output: list[bytes]
 
 
-class _Turns:
+class _OwnerLocks:
     """Lets in one thread of each owner. However many an owner sends, the others then wait for only one."""
 
     def __init__(self) -> None:
-        self._turns: WeakValueDictionary[str | None, threading.Semaphore] = WeakValueDictionary()
+        self._by_owner: WeakValueDictionary[str | None, threading.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     @contextmanager
     def of(self, owner: str | None, timeout: float | None = None) -> Iterator[None]:
         with self._lock:
-            turn = self._turns.setdefault(owner, threading.Semaphore())
-        if not turn.acquire(timeout=timeout):
+            lock = self._by_owner.setdefault(owner, threading.Semaphore())
+        if not lock.acquire(timeout=timeout):
             message = "Too many of your requests are reading stored responses. Try again shortly."
             raise GatewayError(503, message, retry_after=1)
         try:
             yield
         finally:
-            turn.release()
+            lock.release()
 
 
 def _uncounted(weight: int) -> None:
@@ -87,9 +87,9 @@ class Store:
     def __init__(self, location: Path | RedisAddress, server: Server) -> None:
         self.location, self.server = location, server
         self._backend = open_backend(location)
-        self._reads, self._writes = _Turns(), _Turns()
+        self._read_locks, self._write_locks = _OwnerLocks(), _OwnerLocks()
         self._writing = threading.Lock()  # it has no time-out, since a store that is only busy must lose nothing
-        self._failing = False
+        self._is_failing = False
         self._retry_at = 0.0
         self.tidied_at = time.monotonic()
 
@@ -106,12 +106,13 @@ class Store:
 
     def note_holder(self, owner: str | None, ids: Sequence[str], account: Account) -> None:
         tree = Tree(owner)
-        self._put(owner, dict.fromkeys((_name(owner, "holder", id) for id in ids), tree.add(dumps(account))), tree)
+        node = tree.add(dumps(account))
+        self._put(owner, {_name(owner, "holder", id): node for id in ids}, tree)
 
     def response(
         self, owner: str | None, id: str, hold: Hold = _uncounted, *, with_input: bool = True
     ) -> StoredTurn | Account | None:
-        with self._reads.of(owner, READ_WAIT):
+        with self._read_locks.of(owner, READ_WAIT):
             if not isinstance(root := self._find(owner, "response", [id], hold).get(id), Node):
                 return root
             roots = root.children if with_input else root.children[1:]
@@ -120,8 +121,7 @@ class Store:
             except MissingNode:
                 return None
             history = inputs[0] if with_input else []
-            repeats = sum(map(len, history)) - sum(map(len, set(history)))  # those were read only once
-            hold(repeats)
+            hold(sum(map(len, history)) - sum(map(len, set(history))))  # an item that is repeated was read only once
             for texts in (history, [root.data, *output, *repeated]):
                 hold(check_size(b",".join(texts)) * VALUE_BYTES)
             response = loads(root.data)
@@ -130,17 +130,17 @@ class Store:
             return StoredTurn(response | {"output": [loads(item) for item in output]}, history, output)
 
     def items(self, owner: str | None, ids: Sequence[str], hold: Hold = _uncounted) -> dict[str, bytes | Account]:
-        with self._reads.of(owner, READ_WAIT):
+        with self._read_locks.of(owner, READ_WAIT):
             found = self._find(owner, "item", ids, hold)
         return {id: each.data if isinstance(each, Node) else each for id, each in found.items()}
 
     def delete(self, owner: str | None, id: str, output: Sequence[Json] = ()) -> None:
         items = [_name(owner, "item", item["id"]) for item in output if "id" in item]
-        with self._writes.of(owner), self._writing, self._reported() as backend:
+        with self._write_locks.of(owner), self._writing, self._unreachable_as_503() as backend:
             backend.remove([_name(owner, "response", id), _name(owner, "holder", id), *items])
 
     def check(self) -> None:
-        """Refuse a store that can never be used."""
+        """Refuses a store that can never be used."""
         if self._is_unused():
             return
         try:
@@ -164,8 +164,9 @@ class Store:
         self._backend.close()
 
     def _find(self, owner: str | None, kind: str, ids: Sequence[str], hold: Hold) -> dict[str, Node | Account]:
-        own, held = ({_name(owner, each, id): id for id in ids} for each in (kind, "holder"))
-        with self._reported() as backend:
+        own = {_name(owner, kind, id): id for id in ids}
+        held = {_name(owner, "holder", id): id for id in ids}
+        with self._unreachable_as_503() as backend:
             digests = backend.named([*own, *held], self._since())
         by_digest = self._nodes(list(set(digests.values())), hold)
         nodes = {name: by_digest[each] for name, each in digests.items() if each in by_digest}
@@ -174,7 +175,7 @@ class Store:
 
     def _nodes(self, digests: Sequence[str], hold: Hold) -> dict[str, Node]:
         nodes: dict[str, Node] = {}
-        with self._reported() as backend:
+        with self._unreachable_as_503() as backend:
             for start in range(0, len(digests), READ_NODES):
                 batch = digests[start : start + READ_NODES]
                 hold(backend.size_of(batch))
@@ -184,7 +185,7 @@ class Store:
     def _put(self, owner: str | None, names: dict[str, str], tree: Tree) -> None:
         """After a failure it skips writes for as long as that took, so that a silent store delays few answers."""
         size = sum(len(node.data) + OVERHEAD for node in tree.nodes.values())
-        with self._writes.of(owner), self._writing:
+        with self._write_locks.of(owner), self._writing:
             if (began := time.monotonic()) < self._retry_at:
                 return
             try:
@@ -200,8 +201,8 @@ class Store:
                 self._retry_at = failed_at + took
                 self._report(error)
                 return
-        if self._failing:
-            self._failing = False
+        if self._is_failing:
+            self._is_failing = False
             log.warning("Responses are being stored again")
 
     def _room(self) -> int:
@@ -217,7 +218,7 @@ class Store:
         return isinstance(path, Path) and not path.exists() and os.access(path.parent, os.W_OK)
 
     @contextmanager
-    def _reported(self) -> Iterator[Backend]:
+    def _unreachable_as_503(self) -> Iterator[Backend]:
         try:
             yield self._backend
         except StoreError as error:
@@ -226,8 +227,8 @@ class Store:
             raise GatewayError(503, message, retry_after=1) from None
 
     def _report(self, error: StoreError) -> None:
-        if not self._failing:
-            self._failing = True
+        if not self._is_failing:
+            self._is_failing = True
             log.warning("Responses cannot be stored or read, and answers go on without that: %s", error)
 
     def _since(self) -> float:
