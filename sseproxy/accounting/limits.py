@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
@@ -29,6 +30,7 @@ from sseproxy.storage.ledger.totals import (
 PAUSES = (0.02, 0.1, 0.3)
 NEAR = 0.8  # the part of a budget at which an alert warns
 MAX_ALERTED = 10_000  # occasions that a process remembers; the ledger knows them all
+RECENT_PAYERS = 10_000  # whose limits a process remembers, at least
 MAX_WARNINGS = 1000  # clients choose model names
 
 UNPRICED = "Models with no known price are charged at the high rates of `unpriced`; give them a price in [prices]."
@@ -74,7 +76,7 @@ class Limits:
     def __init__(self, balances: Balances) -> None:
         self.to_review: set[str] = set()  # accounts that may have come to an alert
         self._balances = balances
-        self._budgeted: dict[str, Payer] = {}  # by account, with the limits of its latest request
+        self._budgeted = ChainMap[str, Payer]()  # by account, with the limits of its latest request
         self._warned_of: set[str] = set()
         self._alerted: set[Meter] = set()
 
@@ -150,11 +152,14 @@ class Limits:
                 log.warning("%r has no price, so budgets pay `unpriced` for it; add it to [prices]", attempt.target)
 
     def _payers(self, accounts: Iterable[str]) -> list[Payer]:
-        return [self._budgeted[each] for each in accounts if each in self._budgeted]
+        budgeted = self._budgeted
+        return [budgeted[each] for each in accounts if each in budgeted]
 
     def _noted_budgets(self, payers: Sequence[Payer], now: float) -> dict[Meter, _Budget]:
         """Remembers the payers, since a row names them but not the limits that its alerts need."""
         budgets = _budgets(payers, now)
+        if len(recent := self._budgeted.maps[0]) >= RECENT_PAYERS:
+            self._budgeted = ChainMap({}, recent)
         self._budgeted.update((account, budget.payer) for (_, account), budget in budgets.items())
         return budgets
 

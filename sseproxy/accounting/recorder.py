@@ -135,8 +135,8 @@ class Recorder:
         return self.metrics.exposition()
 
     def reload(self, config: Config) -> None:
-        if config.server.ledger != self._config.server.ledger:
-            log.warning("server.ledger has changed; that takes effect at the next start")
+        if locate(config.server, config.folder, config.secrets) != self._location:
+            log.warning("server.ledger or its login has changed; that takes effect at the next start")
         self._config, self._prices = config, Prices(config)
         if writer := self._writer.peek():
             writer.configure(config)

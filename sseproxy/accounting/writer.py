@@ -72,6 +72,7 @@ class RowWriter:
         self.metrics.named_targets = self.health.named_targets = listed | named
         self._retention_days = config.server.retention_days
         self._webhook.address = config.secrets.get(config.server.alert_webhook_env or "")
+        self._webhook.ca_file = config.ca_file
 
     def add(self, row: Row) -> None:
         self.balances.settle(row)

@@ -53,6 +53,10 @@ class Config:
             raise ConfigError(f"the tables must be a dict, not {type(tables).__name__}; `from_file` takes a path")
         return _with_variables(tables, Path.cwd(), os.environ)
 
+    @property
+    def ca_file(self) -> Path | None:
+        return self.folder / self.server.ca_file if self.server.ca_file else None
+
     def as_program(self) -> Config:
         return replace(self, server=self.server.as_program())
 

@@ -47,7 +47,7 @@ class Backends:
             [provider.base_url for provider in config.providers.values()],
             connect_timeout=server.connect_timeout,
             size=server.max_streams,
-            ca_file=config.folder / server.ca_file if server.ca_file else None,
+            ca_file=config.ca_file,
         )
         self.catalog = Catalog(config, self.router, self.keyring, self.http)
 

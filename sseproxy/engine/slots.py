@@ -1,6 +1,6 @@
 """Room in the process: how many calls are served at once, and how much memory their requests and replies may take.
 
-Memory is counted as weight: a text's size, and more for each JSON value in it. docs/deployment.md has the sums.
+Memory is counted as weight: a text's size, and more for each JSON value in it. docs/limits.md has the sums.
 """
 
 import threading

@@ -26,7 +26,7 @@ from sseproxy.engine.slots import Slots
 from sseproxy.engine.stored import StoredResponses
 from sseproxy.monitoring.captures import Capture
 from sseproxy.monitoring.traces import Tracer
-from sseproxy.operations.conversations import DELETE_ANSWER
+from sseproxy.operations.conversations import CANCEL_RESPONSE, DELETE_ANSWER
 from sseproxy.storage.answers.store import AnswerStore
 from sseproxy.storage.responses.store import Store
 
@@ -97,7 +97,7 @@ def _check_limits(recorder: Recorder, kept: KeptAnswers, call: Call, next: Next)
 
 def _take_slot(slots: Slots, call: Call, next: Next) -> Reply:
     """An answer can be stopped when all slots are taken."""
-    return next(call) if call.operation is DELETE_ANSWER else slots.take(call, next)
+    return next(call) if call.operation in (DELETE_ANSWER, CANCEL_RESPONSE) else slots.take(call, next)
 
 
 def _record(recorder: Recorder, prices: Prices, call: Call, next: Next) -> Reply:

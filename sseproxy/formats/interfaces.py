@@ -84,7 +84,7 @@ class Classifier(ABC):
         self.calling = False  # a call of one of the client's tools has begun
         self.tokens: Tokens | None = None
         self.billing: Billing | None = None
-        self.repairs: list[str] = []  # what was odd about the reply, by its name in gate/repairs.py
+        self.repairs: list[str] = []  # what was odd about the reply, by its name in gate/table.py
         self.breakdown: str | None = None  # why a reply that passes through as complete is recorded as failed
 
     @abstractmethod

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sseproxy.core.errors import bad_answer
+from sseproxy.core.errors import bad_answer, needs_extra
 from sseproxy.core.jsontext import as_object, dumps, loads
 from sseproxy.framing.frame import Deframer, Frame, Piece, joined, too_large
 
@@ -32,7 +32,7 @@ class MessageDeframer(Deframer):
         try:
             from botocore.eventstream import EventStreamBuffer
         except ImportError:
-            raise bad_answer("sent a binary stream; to read it, install sseproxy with its `aws` extra") from None
+            raise bad_answer(f"sent a binary stream, which {needs_extra('aws')}") from None
         self._parser = EventStreamBuffer()
         # botocore copies all that it holds at each step, so it is given a prelude, and later the message's rest.
         self._unparsed = bytearray()

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import ssl
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -38,27 +39,33 @@ class Alert(NamedTuple):
 class Webhook:
     def __init__(self) -> None:
         self.address: str | None = None
+        self.ca_file: Path | None = None
         self._spool = Spool(_post_all, limit=MAX_WAITING, pause=0, thread_name="sseproxy-alerts")
 
     def send(self, alert: Alert) -> None:
         """Returns at once."""
-        if self.address and not self._spool.put((self.address, alert)):
+        if self.address and not self._spool.put((self.address, self.ca_file, alert)):
             log.error("The alert %s was dropped, since %d are waiting for the webhook", alert.event, MAX_WAITING)
 
 
-def _post_all(alerts: list[tuple[str, Alert]]) -> None:
-    for address, alert in alerts:
-        _post(address, alert)
+def _post_all(alerts: list[tuple[str, Path | None, Alert]]) -> None:
+    for address, ca_file, alert in alerts:
+        tls = ssl.create_default_context()
+        if ca_file:
+            with suppress(OSError):  # it was readable when the configuration was loaded
+                tls.load_verify_locations(ca_file)
+        _post(address, tls, alert)
 
 
-def _post(address: str, alert: Alert) -> None:
+def _post(address: str, tls: ssl.SSLContext, alert: Alert) -> None:
     """The address is a secret. urllib3 would log it, and so may an exception's text."""
     from urllib import request
     from urllib.error import URLError
 
     # These handlers follow no redirect, which would turn the POST into a GET that seems to work.
     opener = request.OpenerDirector()
-    for handler in request.ProxyHandler(), request.HTTPHandler(), request.HTTPSHandler(), request.UnknownHandler():
+    https = request.HTTPSHandler(context=tls)
+    for handler in request.ProxyHandler(), request.HTTPHandler(), https, request.UnknownHandler():
         opener.add_handler(handler)
     body = msgspec.json.encode({"event": alert.event, "text": _as_plain_text(alert.text)})
     headers = {"content-type": "application/json", "user-agent": "sseproxy"}

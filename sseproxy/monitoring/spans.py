@@ -61,8 +61,7 @@ class Collector:
         self._url = endpoint.rstrip("/").removesuffix(_PATH) + _PATH
         headers = {name: config.secrets[variable] for name, variable in server.otlp_headers_env.items()}
         headers["content-type"] = "application/x-protobuf"
-        ca_file = config.folder / server.ca_file if server.ca_file else None
-        client = HttpClient([self._url], connect_timeout=TIMEOUT, size=1, ca_file=ca_file)
+        client = HttpClient([self._url], connect_timeout=TIMEOUT, size=1, ca_file=config.ca_file)
         self._session = FixedSession(client, self._url, headers)
         self._tracer = PerProcess(self._new_tracer)
         self._exporter = PerProcess(self._new_exporter)

@@ -34,11 +34,6 @@ class Cooldowns:
     def due(self, name: str) -> float:
         return self._entries.get(name, _HEALTHY).due
 
-    def cooling(self) -> dict[str, float]:
-        now = time.time()
-        with self._lock:
-            return {name: entry.due for name, entry in self._entries.items() if entry.due > now}
-
     def failed(self, name: str, retry_after: float | None) -> None:
         now, (due, _, delay) = time.time(), self._entries.get(name, _HEALTHY)
         if due <= now:  # requests that were under way together count as one failure

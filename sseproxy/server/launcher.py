@@ -66,10 +66,6 @@ def check_system() -> None:
 
 
 def launch(app: App, server: Server, listener: socket.socket, load: Callable[[], Config]) -> None:
-    try:
-        check_system()
-    except ConfigError as error:
-        sys.exit(f"Error: {error}")
     sys.setswitchinterval(SWITCH_INTERVAL)
     _keep_little_free_memory()
     gc.freeze()  # so that collections in a worker leave the pages that it shares with the master alone

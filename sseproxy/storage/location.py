@@ -1,5 +1,6 @@
 """Where a store is, and the errors that every store raises."""
 
+import os
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -50,7 +51,7 @@ def locate_setting(
     if not setting or "\0" in setting:
         raise ConfigError(f"server.{name}: write a file's path, a redis:// address or false")
     if "://" not in setting:
-        return folder / Path(setting).expanduser()
+        return folder / os.path.expanduser(setting)  # noqa: PTH111 (Path raises for an unknown user)
     if not _REDIS_URL.fullmatch(setting):  # the error does not repeat it, since it may hold a password
         raise ConfigError(
             f"server.{name}: write redis[s]://[user@]host[:port][/db], and name the password's variable"

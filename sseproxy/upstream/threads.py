@@ -20,7 +20,7 @@ def start(job: Callable[[], None]) -> None:
         inbox, _ = _idle.get().popitem()
     except KeyError:
         inbox = SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="sseproxy-reader", daemon=True).start()
+        threading.Thread(target=_serve, args=(inbox,), name="sseproxy-pool", daemon=True).start()
     inbox.put(job)
 
 

@@ -65,6 +65,16 @@ def test_it_is_cancelled(single, provider, store):
     assert "cancelled" in live.read().error and ended(gateway, address)["status"] == "cancelled"
 
 
+def test_it_is_cancelled_while_it_holds_the_last_slot(single, provider, file):
+    gateway = single(stored_responses=file, max_streams=1)
+    provider.script("m", paused(HANG))
+    address = begin(gateway)
+    provider.wait_for_call()
+    assert post(gateway, headers={}).status == 503
+    assert get(gateway, address=f"{address}/cancel", method="POST").json["status"] == "cancelled"
+    wait_for(lambda: provider.calls[0].hung_up_at)
+
+
 @pytest.mark.parametrize("reply", [refusal("openai", 500), Reply(*answers.stream("openai").cut, RESET)])
 def test_one_that_fails_says_so(single, provider, file, reply):
     gateway = single(stored_responses=file)

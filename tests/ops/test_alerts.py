@@ -5,6 +5,7 @@ import threading
 import time
 
 import pytest
+import trustme
 from werkzeug.test import Client
 
 from sseproxy.accounting.limits import Payer
@@ -64,6 +65,27 @@ def test_a_budget_is_near_then_spent_and_again_once_it_is_raised(receiver, opera
     assert spend(6, 1) == 1 and receiver.events(2) == ["budget_near", "budget_spent"]
     assert spend(1, 1.3) == 1 and receiver.events(3)[2:] == ["budget_near"]
     assert spend(6, 1.3) == 2 and receiver.events(4)[3:] == ["budget_spent"]
+
+
+def test_a_webhook_may_have_a_private_authority(operations, tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with Provider(authority) as private:
+        receiver = Receiver(private)
+        monkeypatch.setenv("HOOK", f"{private.url}/hooks")
+        ops = operations(tmp_path / "ledger.db", server={**HOOK, "ca_file": str(tmp_path / "ca.pem")}, usd_per_day=0.1)
+        assert admitted(ops, 1) == 1 and receiver.events(1) == ["budget_spent"]
+
+
+def test_only_recent_payers_are_remembered(receiver, operations, location, monkeypatch):
+    monkeypatch.setattr("sseproxy.accounting.limits.RECENT_PAYERS", 3)
+    ops, requests = operations(location, server=HOOK), [record(key=f"user:{number}") for number in range(10)]
+    for each in requests:
+        enter(ops, each.id, [Payer("key", each.key, ClientKey(key_env="", tokens_per_day=100))])
+    for each in requests:
+        ops.record(each)
+    told = {text.split("'")[1] for _, text in receiver.told(3)}
+    assert {"user:7", "user:8", "user:9"} <= told and "user:0" not in told
 
 
 def test_a_user_and_a_team_are_named_as_plain_text(receiver, operations, location):

@@ -122,4 +122,4 @@ def test_machines_share_cooldowns_and_a_success_ends_one(operations, redis_serve
     there.succeeded("p/first#KEY")
     here.failed("p/second#KEY", 300)
     wait_for(lambda: there.due("p/second#KEY"))
-    assert list(there.cooling()) == ["p/second#KEY"]
+    assert not there.due("p/first#KEY")

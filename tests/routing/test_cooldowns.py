@@ -62,4 +62,5 @@ def test_made_up_model_names_cannot_fill_the_memory(clock):
     table = Cooldowns()
     for number in range(cooldowns.MAX_ENTRIES + 5):
         table.failed(str(number), 30)
-    assert len(table.cooling()) == cooldowns.MAX_ENTRIES and not table.due("0")
+    forgotten = [number for number in range(cooldowns.MAX_ENTRIES + 5) if not table.due(str(number))]
+    assert forgotten == [0, 1, 2, 3, 4]
