@@ -9,7 +9,7 @@ from sseproxy.core.record import Flaw, Record
 from sseproxy.engine import headers
 from sseproxy.engine.call import Call, ClientLeft
 from sseproxy.engine.pump import TICK, ProviderReply, Pump, shutting_down
-from sseproxy.engine.recording import Outcome, with_outcomes
+from sseproxy.engine.recording import with_outcomes
 from sseproxy.engine.reply import Reply, connection_reset
 from sseproxy.gate.converters import ReplyPlan
 from sseproxy.gate.gate import Gate
@@ -41,7 +41,7 @@ class Answer(Reply):
         broke_down = self._pumps and self._pumps[-1].gate.classifier.breakdown
         return self.ending is not None and not (self.flaw or broke_down)
 
-    def attempt(self, source: ProviderReply, plan: ReplyPlan, *, final: bool) -> Generator[bytes, None, Outcome]:
+    def attempt(self, source: ProviderReply, plan: ReplyPlan, *, final: bool) -> Generator[bytes, None, Pump]:
         """Runs one provider's reply through a gate. `final` says that no other could take its place."""
         stream = self.stream
         self._pumps.append(pump := Pump(source, Gate(plan, stream), self.call))
@@ -54,14 +54,14 @@ class Answer(Reply):
         yield from writes
         self._silent_since = pump.heard_by_client_at
         if stream.ending is not None:
-            self.flaw = pump.outcome().flaw
+            self.flaw = pump.flaw.flaw if pump.flaw else None
             self._note_whole(stream.ending)
             self._before_write(final)
             yield stream.take()
         elif error := pump.gate.error:
             error.scrub(self.call.secrets())
             pump.close()
-        return pump.outcome()
+        return pump
 
     def wait_until(self, due: float) -> Iterator[bytes]:
         """Keeps the client's stream alive between two attempts."""
@@ -129,6 +129,6 @@ def from_reader(reader: ResponseReader, plan: ReplyPlan, call: Call) -> Answer:
 
 
 def _only_attempt(source: ProviderReply, plan: ReplyPlan, answer: Answer) -> Iterator[bytes]:
-    outcome = yield from answer.attempt(source, plan, final=True)
-    if outcome.error:
-        raise outcome.error
+    pump = yield from answer.attempt(source, plan, final=True)
+    if pump.gate.error:
+        raise pump.gate.error

@@ -150,13 +150,14 @@ class Attempts:
             )
 
         had_begun = stream.begun
-        outcome = yield from answer.attempt(source, plan, final=not (cut or self._targets.has_others))
-        if not (error := outcome.error):
+        pump = yield from answer.attempt(source, plan, final=not (cut or self._targets.has_others))
+        if not (error := pump.gate.error):
             hints.succeeded()
-            self._backends.cooldowns.succeeded(self._cooling_name(target), outcome.seconds)
-            if outcome.gave_reason and call.operation.can_resume:
+            self._backends.cooldowns.succeeded(self._cooling_name(target), pump.seconds)
+            if call.operation.can_resume and not pump.gate.classifier.missing_finish():
                 note_reason_giver(self._backends, target)
             return None
+        outcome = pump.outcome()
         if isinstance(error, Flawed):
             return _Failure(Fault.FLAW, error, outcome, plan.transcript)
         is_unseen = outcome.first_output_seconds is None and stream.begun == had_begun

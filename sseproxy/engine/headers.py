@@ -64,5 +64,7 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 def request_id(headers: Mapping[str, str]) -> str | None:
     """The provider's own id for a call."""
-    found = (headers.get(name, "") for name in ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id"))
-    return next((value[:200] for value in found if _PLAIN.fullmatch(value)), None)
+    for name in ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id"):
+        if name in headers and _PLAIN.fullmatch(headers[name]):
+            return headers[name][:200]
+    return None

@@ -103,31 +103,41 @@ class Pump:
                 pieces, written = [], b""
                 reader.passed_on(is_rebuilt)
 
+    @property
+    def seconds(self) -> float:
+        return (self._ended_at or monotonic()) - self._began
+
+    @property
+    def flaw(self) -> Flawed | None:
+        gate = self.gate
+        if isinstance(gate.error, Flawed):
+            return gate.error
+        return gate.plan.transcript.flaw if gate.plan.transcript and gate.state is DONE else None
+
     def outcome(self) -> Outcome:
-        gate, whole = self.gate, self.gate.state is DONE
-        flaw = gate.plan.transcript.flaw if gate.plan.transcript and whole else None
-        flaw = gate.error if isinstance(gate.error, Flawed) else flaw
-        ended_at = self._ended_at or monotonic()
-        output_at = self._first_output_at or (ended_at if self._is_complete() else None)
+        gate, flaw, seconds = self.gate, self.flaw, self.seconds
+        whole, is_complete = gate.state is DONE, self._is_complete()
+        first_output_seconds = seconds if is_complete else None
+        if self._first_output_at:
+            first_output_seconds = self._first_output_at - self._began
         return Outcome(
             target=self.source.target,
             upstream_format=gate.plan.upstream.wire.name,
             status=self.reader.status,
             whole=whole,
-            gave_reason=whole and not gate.classifier.missing_finish(),
             error=gate.error,
             repairs=list(gate.repairs),
             dropped=list(dict.fromkeys([*self.source.dropped, *gate.dropped])),
             breakdown=gate.classifier.breakdown or (flaw.message if flaw and whole else None),
             flaw=flaw.flaw if flaw else None,
-            is_complete=self._is_complete(),
+            is_complete=is_complete,
             request_id=request_id(self.reader.headers),
             tokens=gate.tokens,
             estimate=self._estimate(),
             billing=gate.classifier.billing,
             began=self._began,
-            first_output_seconds=output_at and output_at - self._began,
-            seconds=ended_at - self._began,
+            first_output_seconds=first_output_seconds,
+            seconds=seconds,
             silent_seconds=self._silence(),
             resumed_by=self.resumed_by,
         )

@@ -21,7 +21,6 @@ class Outcome(Struct, frozen=True, kw_only=True):
     status: int | None  # the provider's
     whole: bool  # the client gets its ending
     is_complete: bool  # it was read to its end, even if a flaw kept its ending from the client
-    gave_reason: bool  # it said why it stopped
     error: ApiError | None
     repairs: list[str]
     dropped: list[str]

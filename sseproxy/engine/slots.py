@@ -69,7 +69,8 @@ class _Allowance:
         """Refuses at once what does not fit."""
         with self._changed:
             self._weigh(claim, claim.weight + weight)
-            if claim.counted and not claim.fits_beside([each for each in self._claims if each is not claim]):
+            is_contested = len(self._claims) > 1 and claim.counted
+            if is_contested and not claim.fits_beside([each for each in self._claims if each is not claim]):
                 self._weigh(claim, 0)  # now, or those that grow beside it would be refused too
                 raise _full("Too many large requests are under way (max_pending_bytes).")
 
@@ -102,11 +103,12 @@ class _Allowance:
             return
         before = claim.counted
         claim.weight = 0 if claim.is_released else weight
-        if claim.counted and claim not in self._claims:
+        after = claim.counted
+        if after and claim not in self._claims:
             self._claims.append(claim)
-        elif not claim.counted and claim in self._claims:
+        elif not after and claim in self._claims:
             self._claims.remove(claim)
-        if claim.counted < before:
+        if after < before:
             self._changed.notify_all()
 
 
@@ -166,9 +168,8 @@ class Slots:
             return None
 
         with self._freed:
-            self._freed.wait_for(lambda: not obstacle(), SLOT_WAIT)
-            if reason := obstacle():
-                raise _full(reason)
+            if not self._freed.wait_for(lambda: not obstacle(), SLOT_WAIT):
+                raise _full(str(obstacle()))
             self._taken.add(call_id)
             if uploader:
                 self._uploading[call_id] = uploader

@@ -51,7 +51,7 @@ def gateway_engine(
         slots.track,
         partial(report, sinks),
         answer_hook,
-        partial(_trace, tracer),
+        partial(_trace, tracer) if server.otlp_endpoint else None,
         partial(_record, recorder, prices),
         partial(_capture, config.folder / server.captures) if server.captures else None,
     ]

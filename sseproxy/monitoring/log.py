@@ -49,7 +49,7 @@ def line(record: Record) -> str:
         "dropped": ",".join(record.dropped) or None,
         "tags": ",".join(f"{name}={value}" for name, value in record.tags.items()) or None,
     }
-    return " ".join(f"{name}={_quoted(str(value))}" for name, value in pairs.items() if value is not None)
+    return " ".join([f"{name}={_quoted(str(value))}" for name, value in pairs.items() if value is not None])
 
 
 def _write(text: str, as_json: bool) -> None:

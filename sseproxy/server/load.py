@@ -12,15 +12,15 @@ from math import inf
 from pathlib import Path
 
 FEW_REQUESTS = 100  # with no more open requests than this, each gets its turn soon enough
-BACKLOG_SECONDS = 0.5  # unless new connections have been queueing for so many seconds
+BACKLOG_SECONDS = 0.7  # for which new connections may queue before that counts
 WINDOW = 0.1  # seconds
 STRAINED_WINDOWS = 3  # one slow window alone decides nothing
 READS_PER_SAMPLE = 16
-LATE_SECONDS = 0.003  # that a thread which is ready to run waits for its turn
+LATE_SECONDS = 0.02  # that a ready thread waits for its turn; a group of spaced reads takes less
 LATE_SHARE = 0.4
 BUSY_READS = 6  # reads a second for each open request; `max_streams` is bound enough for slower ones
 STREAMS_SHARE = 0.8
-READS_PER_REQUEST = 6  # starting a request costs about as much as so many spaced reads, of several events each
+READS_PER_REQUEST = 6  # starting a request counts as so many reads
 INTERVAL = 2.0  # seconds between looks at the cores
 WORTH_MOVING = 0.3  # of a core
 
@@ -28,8 +28,10 @@ WORTH_MOVING = 0.3  # of a core
 class Saturation:
     """Tells when a worker's streams are all that it can carry.
 
-    A count cannot tell, since one core carries hundreds of silent streams and far fewer busy ones. Nor can delay alone:
-    a burst of new requests causes it too, but is soon worked off. So events must be late, and streams be the cause.
+    A count cannot tell, since one core carries hundreds of silent streams and far fewer busy ones. Nor can waiting
+    alone: a burst of new requests causes it too, but is soon worked off. So events or new connections must be waiting,
+    and streams be the cause.
+
     Request threads add to the counts without a lock, since the counts need not be exact.
     """
 
@@ -60,19 +62,20 @@ class Saturation:
         """The worker calls this once in each turn of its loop."""
         self._backlog_since = min(self._backlog_since, now) if self.has_backlog else inf
         self.has_backlog = False
-        if now - self._began >= WINDOW:
-            are_late = self._late > LATE_SHARE * self._reads
-            mostly_streaming = self._reads > STREAMS_SHARE * (self._reads + READS_PER_REQUEST * self.requests)
-            are_busy = self._reads > BUSY_READS * open_requests * (now - self._began)
-            if are_late and mostly_streaming and are_busy:
-                windows = 1 if now - self._began < 2 * WINDOW else 2  # the loop's turns are slow under strain
-                self._strain = min(self._strain + windows, STRAINED_WINDOWS + 1)
-            else:
-                self._strain = max(self._strain - 1, 0)
-            self._began = now
-            self.requests = self._reads = self._late = 0
-        is_crowded = self.saturated or open_requests > FEW_REQUESTS or now - self._backlog_since > BACKLOG_SECONDS
-        self.saturated = is_crowded and self._strain >= STRAINED_WINDOWS
+        if (seconds := now - self._began) < WINDOW:
+            return
+        are_late = open_requests > FEW_REQUESTS and self._late > LATE_SHARE * self._reads
+        are_queueing = now - self._backlog_since > BACKLOG_SECONDS
+        mostly_streaming = self._reads > STREAMS_SHARE * (self._reads + READS_PER_REQUEST * self.requests)
+        are_busy = self._reads > BUSY_READS * open_requests * seconds
+        if (are_late or are_queueing) and mostly_streaming and are_busy:
+            windows = 1 if seconds < 2 * WINDOW else 2  # the loop's turns are slow under strain
+            self._strain = min(self._strain + windows, STRAINED_WINDOWS + 1)
+        else:
+            self._strain = max(self._strain - 1, 0)
+        self.saturated = self._strain >= STRAINED_WINDOWS
+        self._began = now
+        self.requests = self._reads = self._late = 0
 
 
 class WorkerLoads:

@@ -141,7 +141,8 @@ class Demands:
         marks = _CHANGING_MARKS.get(self._format.wire.family, ())
 
         def is_marked(text: Raw) -> bool:
-            return any(map(bytes(text).__contains__, marks))
+            data = bytes(text)
+            return any(data.rfind(mark) >= 0 for mark in marks)  # on a long history, `in` is slower
 
         if not (marks and self._history and is_marked(self._history)):
             return []

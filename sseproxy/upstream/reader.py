@@ -79,7 +79,8 @@ class ResponseReader:
         now = monotonic()
         self._wait_until = now + timeout
         if now < self.pace.next_read_at and timeout > 0:
-            sleep(min(self.pace.next_read_at - now, timeout))
+            self._wait_until = min(self.pace.next_read_at, self._wait_until)  # the pause is all the waiting
+            sleep(self._wait_until - now)
         if piece := next(self._pieces, None):
             self._taken_bytes = self._read_bytes
             return [piece]

@@ -40,9 +40,10 @@ class _Received(BytesIO):
 
     def receive(self, timeout: float | None) -> None:
         """Adds what has arrived. If that is nothing, it waits up to `timeout` seconds."""
-        if self._has_ended or not (self._tls_may_have_more or wait_for_read(self._socket, timeout)):
+        must_wait = timeout != 0 and not self._tls_may_have_more
+        if self._has_ended or (must_wait and not wait_for_read(self._socket, timeout)):
             return
-        unread, self._tls_may_have_more = super().read(), self._is_tls
+        unread, self._tls_may_have_more = BytesIO.read(self), self._is_tls
         arrived = bytearray()
         try:
             while data := self._socket.recv(READ_SIZE):  # TLS gives one record at a time
@@ -62,21 +63,21 @@ class _Received(BytesIO):
         return self._has_ended or self._size - self.tell() > size
 
     def read1(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
+        data = BytesIO.read(self, size)
         while not data and size != 0 and self._wait_for_more():
-            data = super().read(size)
+            data = BytesIO.read(self, size)
         return data
 
     def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
+        data = BytesIO.read(self, size)
         while len(data) != size and self._wait_for_more():
-            data += super().read(size and size - len(data))
+            data += BytesIO.read(self, size and size - len(data))
         return data
 
     def readline(self, size: int | None = -1, /) -> bytes:
-        line = super().readline(size)
+        line = BytesIO.readline(self, size)
         while not line.endswith(b"\n") and len(line) != size and self._wait_for_more():
-            line += super().readline(size and size - len(line))
+            line += BytesIO.readline(self, size and size - len(line))
         return line
 
     def close(self) -> None:
@@ -105,7 +106,7 @@ class SocketResponse(http.client.HTTPResponse):
         self._fault: Exception | None = None
 
     def read_head(self, patience: Patience | None) -> None:
-        self.fp = self._received = _Received(self._socket, self.fp, patience)  # type: ignore[assignment]
+        self.fp = self._received = _Received(self._socket, self.fp.detach(), patience)  # type: ignore[assignment]
         try:
             super().begin()
         finally:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from werkzeug import Request, Response
@@ -98,9 +98,9 @@ def respond(request: Request, setup: Setup, *, in_view: bool) -> Response:
 
 
 def _dispatch(request: Request, setup: Setup, in_view: bool) -> Response:
-    endpoint, route = _routed(request)
+    endpoint, route = _routed(request.method, request.path)
     owner, refusal = setup.access.check(request, endpoint.who, in_view=in_view)
-    visit = Visit(request, setup, owner, route)
+    visit = Visit(request, setup, owner, dict(route))
     if refusal:
         return endpoint.refuse(visit, refusal)
     try:
@@ -109,14 +109,15 @@ def _dispatch(request: Request, setup: Setup, in_view: bool) -> Response:
         return endpoint.refuse(visit, error)
 
 
-def _routed(request: Request) -> tuple[Endpoint, dict[str, str]]:
-    path, in_prefix = _canonical(request.path)
+@lru_cache(maxsize=64)
+def _routed(method: str, path: str) -> tuple[Endpoint, dict[str, str]]:
+    path, in_prefix = _canonical(path)
     try:
-        endpoint, route = _match(path, request.method)
+        endpoint, route = _match(path, method)
     except (NotFound, MethodNotAllowed) as miss:
         allowed = sorted(miss.valid_methods or ()) if isinstance(miss, MethodNotAllowed) else []
         # Only an owner learns which routes there are. A POST leaves a record, since it may have been meant for a model.
-        refuse = calls.refuse_unrouted if request.method == "POST" else views.refuse
+        refuse = calls.refuse_unrouted if method == "POST" else views.refuse
         return Endpoint(Who.OWNER, partial(_no_route, allowed, refuse), refuse), {}
     return endpoint, {**route, **in_prefix}
 

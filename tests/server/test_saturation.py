@@ -20,7 +20,7 @@ class Worker:
     def __init__(self):
         self.saturation, self.now = Saturation(), 0
 
-    def run(self, windows=8, open_requests=2 * FEW_REQUESTS, reads=600, waited=0.02, requests=0, queueing=False):
+    def run(self, windows=8, open_requests=2 * FEW_REQUESTS, reads=600, waited=0.05, requests=0, queueing=False):
         for _ in range(windows):
             for _ in range(reads):
                 self.saturation.note_reads(1, waited)
@@ -36,31 +36,35 @@ class Worker:
     [
         ({}, True),
         ({"requests": 5}, True),
-        ({"open_requests": 40, "queueing": True}, True),
+        ({"open_requests": 40, "queueing": True, "windows": 12}, True),
+        ({"waited": 0.005, "queueing": True, "windows": 12}, True),
         ({"open_requests": FEW_REQUESTS}, False),
-        ({"waited": 0.0002, "queueing": True}, False),
+        ({"waited": 0.005}, False),
+        ({"waited": 0.005, "queueing": True}, False),
         ({"reads": 0, "open_requests": 500}, False),
-        ({"reads": 200, "requests": 20, "queueing": True}, False),
-        ({"reads": 250, "open_requests": 500, "queueing": True}, False),
+        ({"reads": 200, "requests": 20, "queueing": True, "windows": 12}, False),
+        ({"reads": 250, "open_requests": 500, "queueing": True, "windows": 12}, False),
         ({"windows": 2}, False),
     ],
     ids=[
         "late",
         "late, with arrivals",
         "a slow machine",
+        "a lasting queue",
         "few",
         "on time",
+        "a short queue",
         "silent",
         "a burst",
         "slow streams",
         "a hiccup",
     ],
 )
-def test_only_many_streams_that_keep_each_other_waiting_saturate_a_worker(load, saturated):
+def test_only_busy_streams_that_keep_others_waiting_saturate_a_worker(load, saturated):
     assert Worker().run(**load) == saturated
 
 
-@pytest.mark.parametrize(("wait", "saturated"), [(0.02, True), (0.0002, False)])
+@pytest.mark.parametrize(("wait", "saturated"), [(0.05, True), (0.005, False)])
 def test_reads_are_late_when_their_threads_wait_long_for_a_turn(monkeypatch, wait, saturated):
     worker, waits = Worker(), []
     clock = SimpleNamespace(sleep=lambda _: waits.append(wait), monotonic=lambda: sum(waits))

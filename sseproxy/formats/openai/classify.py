@@ -63,12 +63,14 @@ class ChatClassifier(Classifier):
         return Signal.LAST if any(data.get("choices") or ()) else Signal.END
 
     def missing_finish(self) -> Json | None:
+        if not self._open:
+            return None
         choices: list[Json] = [
             {"index": index, "delta": {}, "finish_reason": "tool_calls" if index in self._calling else "stop"}
             for index in self._open
         ]
         head: Json = {name: self._latest[name] for name in ("id", "object", "created", "model") if name in self._latest}
-        return {**head, "choices": choices} if choices else None
+        return {**head, "choices": choices}
 
     def _finish(self, index: int, reason: str, data: Json) -> None:
         self._finished.add(index)

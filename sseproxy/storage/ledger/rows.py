@@ -180,7 +180,7 @@ def _sum(parts: list[Tokens]) -> Tokens | None:
 
 
 def bounded(tokens: Tokens | None) -> Tokens | None:
-    if tokens is None or (min(counts(tokens)) >= 0 and max(counts(tokens)) <= MAX_TOKENS):
+    if tokens is None or (min(given := _counts(tokens)) >= 0 and max(given) <= MAX_TOKENS):
         return tokens
     return Tokens(**{kind: min(max(getattr(tokens, kind), 0), MAX_TOKENS) for kind in TOKEN_KINDS})
 
