@@ -75,6 +75,16 @@ def test_geminis_responses_find_their_calls_by_name_and_order():
     assert [call.arguments for call in items[1:4]] == [{"my_n": n} for n in range(3)]
 
 
+def test_a_gemini_response_without_an_id_takes_the_first_call_that_is_left():
+    calls = [{"functionCall": {"name": "f", "id": each}} for each in "abc"]
+    answers = [({"id": "c"}, "third"), ({"id": "a"}, "first"), ({}, "second"), ({"id": "a"}, "spare")]
+    results = [{"functionResponse": {"name": "f", "response": {"output": text}, **given}} for given, text in answers]
+    contents = [{"parts": {"text": "Go."}}, {"role": "model", "parts": calls}, {"parts": results}]
+    items = heard("openai", through("gemini", "openai", {"contents": contents}).sent)
+    returned = {each.id: each.text for each in items if isinstance(each, Returned)}
+    assert returned == {"a": "first", "b": "second", "c": "third"} and "spare" in items[-1].text
+
+
 @pytest.mark.parametrize("provider", others("anthropic"))
 def test_a_failed_tool_still_reads_as_failed(provider):
     fields = spell("anthropic", [GO, A, Returned("a", "No such city", (PNG,))])

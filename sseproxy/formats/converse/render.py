@@ -152,7 +152,8 @@ def _claude_settings(request: Request, to: Destination) -> tuple[Json, Json]:
     """Claude's rules for thinking, sampling and limits are the same as in its own format."""
     search, has_marks = request.web_search, "cache_control" in request.dropped
     native = for_claude(request, to)
-    request.web_search = search  # Converse has none, so it is still to be refused
+    # That took the search and the client's cache marks as carried, but only its settings are used here.
+    request.web_search = search
     if has_marks:
         request.dropped.append("cache_control")
     effort = native.get("output_config", {}).get("effort")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from typing import Any
 
 from sseproxy.core.jsontext import Json, as_text, present, without
@@ -205,13 +205,15 @@ class _History:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._calls = 0
-        self._waiting: defaultdict[str, deque[str]] = defaultdict(deque)
+        self._waiting: defaultdict[str, deque[str]] = defaultdict(deque)  # ids by name; some may be answered
+        self._unanswered: Counter[tuple[str, str | None]] = Counter()  # by name and id
 
     def add(self, content: _Content, where: str) -> None:
         by_model = content.role in ("model", "assistant")
         messages = self._request.messages
         if by_model and messages and messages[-1].role == "user":
             self._waiting.clear()
+            self._unanswered.clear()
         parts = self.parts(content, where)
         if content.role == "system":
             add_system(self._request, parts)
@@ -235,6 +237,7 @@ class _History:
             self._calls += 1
             call_id = call.id or f"call_{self._calls}"
             self._waiting[call.name].append(call_id)
+            self._unanswered[call.name, call_id] += 1
             return [Call(id=call_id, name=call.name, text=as_text(call.args or {}))]
         if part.function_response:
             return [self._result(part.function_response, f"{where}.functionResponse")]
@@ -248,12 +251,17 @@ class _History:
             self._request.dropped.append("toolCall")
         return [Text(text=part.text or "")]
 
+    def _take_call(self, name: str, call_id: str | None) -> str | None:
+        waiting = self._waiting[name]
+        while not self._unanswered[name, call_id]:
+            if not waiting:
+                return None
+            call_id = waiting.popleft()
+        self._unanswered[name, call_id] -= 1
+        return call_id
+
     def _result(self, answer: _Function, where: str) -> Result:
-        waiting = self._waiting[answer.name]
-        call_id = answer.id if answer.id and answer.id in waiting else next(iter(waiting), None)
-        if call_id:
-            waiting.remove(call_id)
-        value = answer.response
+        call_id, value = self._take_call(answer.name, answer.id), answer.response
         failed = isinstance(value, dict) and list(value) == ["error"]
         if failed or (isinstance(value, dict) and list(value) == ["output"]):
             [value] = value.values()

@@ -14,7 +14,7 @@ from sseproxy.formats.responses.encode import check_item
 from sseproxy.formats.sequencer import Sequencer
 from sseproxy.formats.sources import cite_annotation, source_of
 
-_OPENING = frozenset(("response.created", "response.queued", "response.in_progress", "ping", "keepalive"))
+OPENINGS = frozenset(("response.created", "response.queued", "response.in_progress", "ping", "keepalive"))
 _CLIENT_CALLS = frozenset(
     ("function_call", "custom_tool_call", "computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 )
@@ -49,7 +49,7 @@ class ResponsesClassifier(Classifier):
             empty = item.get("type") == "message" and not item.get("content")
         else:
             empty = kind == "response.content_part.added" and _is_empty_text(data.get("part") or {})
-        return Signal.OPENING if empty or kind in _OPENING else Signal.OUTPUT
+        return Signal.OPENING if empty or kind in OPENINGS else Signal.OUTPUT
 
     def body(self, data: Json) -> Signal:
         items: list[Json] = list(filter(None, data.get("output") or ()))

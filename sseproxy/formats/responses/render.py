@@ -6,7 +6,7 @@ from sseproxy.formats.interfaces import Destination
 from sseproxy.formats.openai.render import by_role, function, json_reminder, json_schema
 from sseproxy.formats.reading import check_address, untranslatable
 
-MIN_OUTPUT_TOKENS = 16
+MIN_OUTPUT_TOKENS = 16  # OpenAI takes no less
 
 
 def render(request: Request, to: Destination) -> Json:

@@ -7,9 +7,10 @@ from msgspec import Struct
 
 from sseproxy.core.jsontext import Json, present
 from sseproxy.formats.interfaces import plain
+from sseproxy.formats.responses.decode import OPENINGS
+from sseproxy.formats.responses.render import MIN_OUTPUT_TOKENS
 from sseproxy.formats.splicing import CUT_SHORT, Splicer, lowered
 
-_OPENING = ("response.created", "response.queued", "response.in_progress", "ping", "keepalive")
 _ENDINGS = ("response.completed", "response.incomplete")
 # By a part's type: the item's list that it is in, the stem of its own events, and the stem of its text's.
 _PARTS = {
@@ -39,7 +40,7 @@ class ResponsesSplicer(Splicer):
         kind = data["type"]
         if type(number := data.get("sequence_number")) is int:
             self._number = number
-        if kind in _OPENING:
+        if kind in OPENINGS:
             response = data.get("response") or {}
             self._head = self._head or {
                 name: response[name] for name in ("id", "created_at", "model") if name in response
@@ -61,7 +62,7 @@ class ResponsesSplicer(Splicer):
             self.can_go_on = False
 
     def splice(self, data: Json) -> list[Json]:
-        if data["type"] in _OPENING:
+        if data["type"] in OPENINGS:
             events = [] if self._head else [data]
         else:
             events = self._close_open_item(data) if self._offset is None else []
@@ -146,7 +147,7 @@ class ResponsesSplicer(Splicer):
         if instruction:
             items.append({"role": "user", "content": instruction})
         limit = lowered(plain(fields.get("max_output_tokens")), used)
-        return {"input": items, "max_output_tokens": limit and max(limit, 16)}  # OpenAI takes no less
+        return {"input": items, "max_output_tokens": limit and max(limit, MIN_OUTPUT_TOKENS)}
 
 
 def _with_earlier_text(earlier: str, holder: Json) -> Json:
