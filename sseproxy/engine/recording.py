@@ -91,7 +91,9 @@ def without_key(record: Record, key: str) -> Record:
 
 
 def _attempt(outcome: Outcome, target: Target, call: Call) -> Attempt:
-    error = outcome.error if outcome.ending == "failed" else None
+    ending = outcome.ending
+    error = outcome.error if ending == "failed" else None
+    problem = error.message if error else outcome.breakdown
     request_id = outcome.request_id
     if request_id and any(secret in request_id for secret in call.secrets()):
         request_id = None
@@ -101,15 +103,13 @@ def _attempt(outcome: Outcome, target: Target, call: Call) -> Attempt:
         key=target.key_name,
         status=error.status if error and not outcome.flaw else outcome.status,
         sent_status=outcome.status or 0,
-        ending=outcome.ending,
-        error=error.message[:MAX_RECORDED_TEXT]
-        if error
-        else outcome.breakdown and outcome.breakdown[:MAX_RECORDED_TEXT],
+        ending=ending,
+        error=problem and problem[:MAX_RECORDED_TEXT],
         flaw=outcome.flaw,
         seconds=outcome.seconds,
         after_seconds=outcome.began - call.began,
         first_output_seconds=outcome.first_output_seconds,
-        silent_seconds=outcome.silent_seconds if outcome.ending == "abandoned" else 0,
+        silent_seconds=outcome.silent_seconds if ending == "abandoned" else 0,
         request_id=request_id,
         resumed=outcome.resumed_by not in (None, ASKED_AGAIN) and outcome.first_output_seconds is not None,
         tokens=outcome.tokens,

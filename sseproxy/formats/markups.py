@@ -172,7 +172,9 @@ def _read_json(text: str, position: int, name: str | None) -> tuple[WrittenCall 
     if not name:
         name, given = value.get("name"), value.get("arguments", value.get("parameters", {}))
         value = as_object(given) if isinstance(given, str) else given
-    return WrittenCall(name, value if isinstance(value, dict) else None) if isinstance(name, str) else None, end
+    if not isinstance(name, str):
+        return None, end
+    return WrittenCall(name, value if isinstance(value, dict) else None), end
 
 
 def _end_of_broken(text: str, position: int) -> int:

@@ -93,10 +93,8 @@ class GeminiRequest(EmbeddingRequest):
         return answer | present(usageMetadata={"promptTokenCount": tokens} if tokens else None)
 
 
-REQUESTS: dict[str | None, type[EmbeddingRequest]] = {
-    "openai": OpenAIRequest,
-    "gemini": GeminiRequest,
-}  # by `Wire.embeddings`
+# By the value of `Wire.embeddings`.
+REQUESTS: dict[str | None, type[EmbeddingRequest]] = {"openai": OpenAIRequest, "gemini": GeminiRequest}
 
 
 def as_base64(vector: list[float]) -> str:
