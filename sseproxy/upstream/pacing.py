@@ -10,7 +10,8 @@ SPACING = 0.04  # seconds from one read of a group to the next, and so the longe
 GROUP_SIZE = 32  # a larger crowd would queue for the interpreter's lock
 GROUPS = 8  # they take their turns evenly spread over `SPACING`
 BUSY_EVENTS = 500  # a second; read one by one, they take up to a tenth of a core
-WINDOW = 0.1  # seconds over which they are counted
+MOST_PER_STREAM = 200  # of those, so that one or two very fast streams do not make a worker busy
+WINDOW = 0.1  # seconds over which events are counted
 BURST_BYTES = 1 << 14  # no model writes so much between two reads
 BURST_SECONDS = 0.25  # for which a stream is read freely after such a read
 
@@ -23,9 +24,9 @@ class _Load:
 
     def __init__(self) -> None:
         self.is_busy = False
-        self._events, self._since = 0, 0.0
+        self._events = self._since = 0.0
 
-    def add(self, events: int, now: float) -> None:
+    def add(self, events: float, now: float) -> None:
         self._events += events
         if (seconds := now - self._since) >= WINDOW:
             self.is_busy = self._events > BUSY_EVENTS * seconds
@@ -54,8 +55,9 @@ class Pace:
         now = self._read_at
         if now < self._burst_ends_at:
             return
-        _load.add(events, now)
-        comes_faster_than_spacing = now - self._earlier_read_at < events * SPACING
+        seconds = now - self._earlier_read_at
+        _load.add(min(events, MOST_PER_STREAM * seconds), now)
+        comes_faster_than_spacing = seconds < events * SPACING
         if comes_faster_than_spacing and _load.is_busy:
             if self._offset is None:
                 group = next(_stream_numbers) // GROUP_SIZE % GROUPS

@@ -51,7 +51,7 @@ def test_streams_are_read_in_groups_whose_turns_are_spread(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "load", [(8, 50), (1, 250), (400, 10), (40, 100, BURST_BYTES)], ids=["idle", "one fast", "slow", "bursts"]
+    "load", [(8, 50), (2, 1000), (400, 10), (40, 100, BURST_BYTES)], ids=["idle", "two fast", "slow", "bursts"]
 )
 def test_other_streams_are_read_at_once(load):
     assert simulate(*load) == (load[1], 0)
