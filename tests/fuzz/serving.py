@@ -60,7 +60,10 @@ def refusal(data):
     asked = Choices(data).text(_HEAD, most=12) + b"\r\n\r\n"
     head, _, body = Refusals("Full.").response_to(asked).partition(b"\r\n\r\n")
     assert head.startswith((b"HTTP/1.1 200 ", b"HTTP/1.1 503 "))
-    assert asked.startswith(b"HEAD ") or (json.loads(body) and b"content-length: %d\r\n" % len(body) in head)
+    if asked.startswith((b"HEAD ", b"HEAD\r\n")):
+        assert not body
+    else:
+        assert json.loads(body) and b"content-length: %d\r\n" % len(body) in head
 
 
 TARGETS = {each.__name__: each for each in (json_size, request_numbers, refusal)}
