@@ -10,7 +10,7 @@ from msgspec import Raw
 from sseproxy.core.jsontext import Fields, Json, dumps
 from sseproxy.core.model import EFFORT_BUDGETS
 from sseproxy.core.profile import Profile
-from sseproxy.formats.anthropic.wire import MIN_BUDGET, can_think
+from sseproxy.formats.anthropic.wire import MIN_BUDGET, AnthropicWire, can_think
 from sseproxy.formats.gemini.wire import camel_case
 from sseproxy.formats.interfaces import plain, value_of
 
@@ -77,7 +77,7 @@ class _Anthropic(Defaults):
             self._set("output_config", output | {"effort": effort})
             if profile and not thinking and self._may_think():
                 self._set("thinking", {"type": "adaptive"})
-        elif type(limit := plain(self.fields.get("max_tokens"))) is int and limit > MIN_BUDGET:
+        elif (limit := AnthropicWire().output_limit(self.fields)) > MIN_BUDGET:
             budget = EFFORT_BUDGETS[effort] if EFFORT_BUDGETS[effort] < limit else max(limit // 2, MIN_BUDGET)
             if self._may_think():
                 self._set("thinking", {"type": "enabled", "budget_tokens": budget})

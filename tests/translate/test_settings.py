@@ -1,7 +1,12 @@
 """A provider's settings shape what it gets, in passthrough and in translation."""
 
-import pytest
+import json
 
+import pytest
+from msgspec import Raw
+
+from sseproxy.core.profile import Profile
+from sseproxy.formats.defaults import DEFAULTS
 from tests.support.questions import FORMATS, PAIRS
 from tests.translate.rig import having, others, through
 from tests.translate.test_parameters import limit
@@ -64,3 +69,10 @@ def test_cache_marks_are_left_to_a_client_that_has_them_and_are_off_by_default()
         through("anthropic", "anthropic", spell("anthropic", TURNS), cache_marks=True).sent, "cache_control"
     )
     assert not having(through("openai", "anthropic", spell("openai", TURNS)).sent, "cache_control")
+
+
+@pytest.mark.parametrize("limit", [b"4096", b"4096.0"])
+def test_a_default_effort_fits_claudes_limit_however_that_is_spelled(limit):
+    defaults = DEFAULTS["anthropic"]({"max_tokens": Raw(limit), "messages": Raw(b'[{"role":"user","content":"Hi"}]')})
+    defaults.effort("high", Profile(thinking="budget"))
+    assert json.loads(bytes(defaults.fields["thinking"])) == {"type": "enabled", "budget_tokens": 2048}
