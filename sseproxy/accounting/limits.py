@@ -152,7 +152,7 @@ class Limits:
                 log.warning("%r has no price, so budgets pay `unpriced` for it; add it to [prices]", attempt.target)
 
     def _payers(self, accounts: Iterable[str]) -> list[Payer]:
-        budgeted = self._budgeted
+        budgeted = self._budgeted  # a request's thread may replace it meanwhile
         return [budgeted[each] for each in accounts if each in budgeted]
 
     def _noted_budgets(self, payers: Sequence[Payer], now: float) -> dict[Meter, _Budget]:

@@ -92,7 +92,16 @@ def present(**fields: Any) -> Json:
 
 
 def without(data: Json, *names: str) -> Json:
-    return {name: value for name, value in data.items() if name not in names}
+    kept = {**data}
+    for name in names:
+        kept.pop(name, None)
+    return kept
+
+
+def mentions(text: msgspec.Raw, *marks: bytes) -> bool:
+    """Searches without parsing. On a long history, searching backwards takes about half the time."""
+    data = bytes(text)
+    return any(data.rfind(mark) >= 0 for mark in marks)
 
 
 def check_size(text: bytes) -> int:

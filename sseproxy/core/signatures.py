@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from sseproxy.core.errors import ApiError
-from sseproxy.core.jsontext import Fields, check_size, dumps, loads
+from sseproxy.core.jsontext import Fields, check_size, dumps, loads, mentions
 from sseproxy.core.model import Thinking
 
 _NAME, _VERSION = b"sseproxy", b"1"
@@ -35,9 +35,9 @@ def is_sealed(value: Any) -> bool:
 
 
 def holds_envelopes(fields: Fields) -> bool:
-    """Whether a body may hold one, without parsing it. Searching backwards takes half the time."""
+    """Whether a body may hold one, without parsing it."""
     mark = MARK.encode()
-    return any(bytes(value).rfind(mark) >= 0 for value in fields.values())
+    return any(mentions(value, mark) for value in fields.values())
 
 
 def unseal(value: str | None, text: str = "") -> list[Thinking]:

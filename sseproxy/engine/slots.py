@@ -69,8 +69,7 @@ class _Allowance:
         """Refuses at once what does not fit."""
         with self._changed:
             self._weigh(claim, claim.weight + weight)
-            is_contested = len(self._claims) > 1 and claim.counted
-            if is_contested and not claim.fits_beside([each for each in self._claims if each is not claim]):
+            if claim.counted and not claim.fits_beside([each for each in self._claims if each is not claim]):
                 self._weigh(claim, 0)  # now, or those that grow beside it would be refused too
                 raise _full("Too many large requests are under way (max_pending_bytes).")
 

@@ -38,7 +38,7 @@ def gateway_engine(
     recorder: Recorder,
     store: Store | None,
     answers: AnswerStore | None,
-    tracer: Tracer,
+    tracer: Tracer | None,
     hook: Step | None,
     answer_hook: Step | None,
     sinks: Sequence[Sink],
@@ -51,7 +51,7 @@ def gateway_engine(
         slots.track,
         partial(report, sinks),
         answer_hook,
-        partial(_trace, tracer) if server.otlp_endpoint else None,
+        partial(_trace, tracer) if tracer else None,
         partial(_record, recorder, prices),
         partial(_capture, config.folder / server.captures) if server.captures else None,
     ]

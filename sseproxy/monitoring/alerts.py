@@ -50,14 +50,17 @@ class Webhook:
 
 def _post_all(alerts: list[tuple[str, Path | None, Alert]]) -> None:
     for address, ca_file, alert in alerts:
-        tls = ssl.create_default_context()
-        if ca_file:
-            with suppress(OSError):  # it was readable when the configuration was loaded
-                tls.load_verify_locations(ca_file)
-        _post(address, tls, alert)
+        _post(address, _also_trusting(ca_file) if ca_file else None, alert)
 
 
-def _post(address: str, tls: ssl.SSLContext, alert: Alert) -> None:
+def _also_trusting(ca_file: Path) -> ssl.SSLContext:
+    tls = ssl.create_default_context()
+    with suppress(OSError):  # it was readable when the configuration was loaded
+        tls.load_verify_locations(ca_file)
+    return tls
+
+
+def _post(address: str, tls: ssl.SSLContext | None, alert: Alert) -> None:
     """The address is a secret. urllib3 would log it, and so may an exception's text."""
     from urllib import request
     from urllib.error import URLError

@@ -19,24 +19,22 @@ _Traced = tuple[Record, dict[str, str]]  # a request and its trace headers
 
 
 class Tracer:
-    """Does nothing without `otlp_endpoint`.
+    """For a configuration that has an `otlp_endpoint`.
 
     A spool stands in for the SDK's batch processor, which keeps a thread for ever and can hold up an exit for 30 s.
     """
 
     def __init__(self, config: Config) -> None:
-        endpoint = config.server.otlp_endpoint
-        self._spool = _spool_to(endpoint, config) if endpoint else None
+        assert config.server.otlp_endpoint
+        self._spool = _spool_to(config.server.otlp_endpoint, config)
 
     def add(self, record: Record, header: Callable[[str], str | None]) -> None:
         """`header` looks up the request's headers, which may name the caller's trace."""
-        if self._spool:
-            headers = {name: value for name in _TRACE_HEADERS if (value := header(name)) and len(value) <= MAX_HEADER}
-            self._spool.put((record, headers))
+        headers = {name: value for name in _TRACE_HEADERS if (value := header(name)) and len(value) <= MAX_HEADER}
+        self._spool.put((record, headers))
 
     def close(self) -> None:
-        if self._spool:
-            self._spool.drain(time.monotonic() + EXIT_WAIT)
+        self._spool.drain(time.monotonic() + EXIT_WAIT)
 
 
 def _spool_to(endpoint: str, config: Config) -> Spool[_Traced]:

@@ -46,8 +46,6 @@ class Endpoint:
 
     def body(self, body: Json, asked: ClientRequest, stream: bool) -> Json:
         dropped = self.provider.drop_fields  # from the body, and from what the envelope adds or wraps around it
-        if not dropped:
-            return self.envelope(body, asked, stream)
         return without(self.envelope(without(body, *dropped), asked, stream), *dropped)
 
     def envelope(self, body: Json, asked: ClientRequest, stream: bool) -> Json:

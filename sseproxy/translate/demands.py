@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw
 
 from sseproxy.core.errors import ApiError
-from sseproxy.core.jsontext import Fields
+from sseproxy.core.jsontext import Fields, mentions
 from sseproxy.core.model import JsonOutput, Message, Request, Result, Tool, qualified
 from sseproxy.formats.interfaces import Format
 from sseproxy.formats.registry import FORMATS
@@ -139,14 +139,9 @@ class Demands:
     def _changing_turns(self) -> list[Raw]:
         """Those that declare tools or change the output format."""
         marks = _CHANGING_MARKS.get(self._format.wire.family, ())
-
-        def is_marked(text: Raw) -> bool:
-            data = bytes(text)
-            return any(data.rfind(mark) >= 0 for mark in marks)  # on a long history, `in` is slower
-
-        if not (marks and self._history and is_marked(self._history)):
+        if not (marks and self._history and mentions(self._history, *marks)):
             return []
-        return [turn.copy() for turn in self._turns() if is_marked(turn)]
+        return [turn.copy() for turn in self._turns() if mentions(turn, *marks)]
 
     def _turns(self) -> list[Raw]:
         with suppress(ValueError, RecursionError):

@@ -25,7 +25,10 @@ class _NotYet(Exception):
 
 
 class _Received(BytesIO):
-    """The bytes that have come from a socket, as the file that `http.client` reads."""
+    """The bytes that have come from a socket, as the file that `http.client` reads.
+
+    The reads name `BytesIO`, since each event makes three of them and `super()` is slower.
+    """
 
     def __init__(self, sock: Any, file: Any, patience: Patience | None) -> None:
         super().__init__()

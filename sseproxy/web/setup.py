@@ -92,7 +92,7 @@ class Setup:
         self.config, self.parts, self.resources = config, parts, resources
         self.backends = Backends(config, resources.cooldowns)
         self.access: Access = Access(config, parts.identify, before.access if before else None)
-        self._tracer = Tracer(config)
+        self._tracer = Tracer(config) if config.server.otlp_endpoint else None
         sinks: list[Sink] = [partial(parts.log_request, config.server.log_format)]
         if parts.on_complete:
             sinks.append(as_sink(parts.on_complete))
@@ -111,7 +111,8 @@ class Setup:
 
     def close(self) -> None:
         self.resources.close()
-        self._tracer.close()
+        if self._tracer:
+            self._tracer.close()
         self.backends.http.close()
         self.access.keys.close()
         threads.end_idle()
